@@ -1,0 +1,1 @@
+"""Fine-tune vision-language models on your own images and videos."""

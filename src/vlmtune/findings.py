@@ -1,0 +1,48 @@
+"""A problem with its place, cause and fix, and the two errors that a user is meant to see."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+# Control characters and bidirectional overrides, which could repaint a terminal.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey rather than show."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One problem. `row` counts the records of `file` from 1, and is None for the whole file or run."""
+
+    code: str
+    message: str
+    fix: str
+    severity: Literal["error", "warning"] = "error"
+    file: str | None = None
+    row: int | None = None
+
+    @property
+    def place(self) -> str:
+        return ", ".join(part for part in (self.file, self.row and f"row {self.row}") if part)
+
+    def __str__(self) -> str:
+        place = f"{self.place}: " if self.place else ""
+        return printable(f"{place}{self.message} Fix: {self.fix}")
+
+
+class InputError(Exception):
+    """Bad settings or data. Nothing was started."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class RunError(Exception):
+    """A run that had started could not finish. Its checkpoints are whole."""
