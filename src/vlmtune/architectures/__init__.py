@@ -1,0 +1,1 @@
+"""Networks that transformers lacks or gets wrong, written as ordinary transformers models."""
