@@ -2,23 +2,46 @@
 
 from dataclasses import dataclass, field
 
+EMBEDDED = "(embedded in the data)"
+
+STILL_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff", ".jp2",
+    ".ppm", ".pgm",
+)  # fmt: skip
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ts")
+MEDIA_SUFFIXES = (*STILL_SUFFIXES, ".gif", *VIDEO_SUFFIXES)
+
 
 @dataclass(frozen=True, slots=True)
 class ImageSource:
-    """A picture at `location`, an absolute path. One embedded in the data file has `content` instead."""
+    """A picture at `location`, an absolute path. One embedded in the data file has `content` instead.
+
+    `location` is a URL only where the user allowed that. `written` is the path as the data gave it.
+    """
 
     location: str
     content: bytes | None = field(default=None, repr=False)
+    written: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class VideoSource:
-    """A video file, a GIF or a folder of frames at `location`, or a list of `frames`. Times are seconds."""
+    """A video file, a GIF or a folder of frames at `location`, or a list of `frames`. Times are seconds.
+
+    `fps` is the rate of a folder or list of frames; a file knows its own.
+    """
 
     location: str
     frames: tuple[ImageSource, ...] = ()
     start: float | None = None
     end: float | None = None
+    fps: float | None = None
+    content: bytes | None = field(default=None, repr=False)
+    written: str = field(default="", repr=False, compare=False)
 
 
 MediaSource = ImageSource | VideoSource
+
+
+def is_url(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))

@@ -1,0 +1,74 @@
+"""Samples as JSON records that read back the same."""
+
+import base64
+import re
+from typing import Any, Literal
+
+from vlmtune.data.marks import MARK
+from vlmtune.data.sample import Sample
+from vlmtune.media.sources import STILL_SUFFIXES, MediaSource, VideoSource
+
+_LLAVA_ROLES = {"user": "human", "assistant": "gpt"}
+_MEDIA_TYPES = {
+    b"\xff\xd8\xff": "image/jpeg",
+    b"\x89PNG": "image/png",
+    b"GIF8": "image/gif",
+    b"WEBP": "image/webp",
+    b"ftypavif": "image/avif",
+    b"ftypheic": "image/heic",
+    b"ftyp": "video/mp4",
+}
+
+
+def to_record(sample: Sample, layout: Literal["messages", "llava"]) -> dict[str, Any]:
+    """Paths are absolute, and embedded media become data: URIs."""
+    images = [_place(image) for image in sample.images]
+    videos = [_video(video) for video in sample.videos]
+    record: dict[str, Any] = {}
+    if layout == "messages":
+        record["messages"] = [
+            {"role": turn.role, "content": _text(turn.text, layout)} for turn in sample.turns
+        ]
+        record |= {key: media for key, media in (("images", images), ("videos", videos)) if media}
+        return record
+    for key, media in (("image", images), ("video", videos)):
+        if media:
+            record[key] = media[0] if len(media) == 1 else media
+    if sample.turns[0].role == "system":
+        record["system_prompt"] = sample.turns[0].text
+    record["conversations"] = [
+        {"from": _LLAVA_ROLES[turn.role], "value": _text(turn.text, layout)}
+        for turn in sample.turns
+        if turn.role != "system"
+    ]
+    return record
+
+
+def _text(text: str, layout: str) -> str:
+    """Gives a mark a newline to drop where it would take one of the text's, and where LLaVA's custom is."""
+
+    def mark_with_newline(mark: re.Match[str]) -> str:
+        start, end = mark.span()
+        is_beside_newline = text.startswith("\n", end) or text.endswith("\n", 0, start)
+        leads_the_text = layout == "llava" and end < len(text) and not MARK.sub("", text[:start])
+        return f"{mark[0]}\n" if is_beside_newline or leads_the_text else mark[0]
+
+    return MARK.sub(mark_with_newline, text)
+
+
+def _place(source: MediaSource) -> str:
+    if source.content is None:
+        return source.location
+    head = source.content[:12]
+    kind = next((kind for sign, kind in _MEDIA_TYPES.items() if sign in head), "application/octet-stream")
+    return f"data:{kind};base64,{base64.b64encode(source.content).decode()}"
+
+
+def _video(video: VideoSource) -> Any:
+    times = {"start": video.start, "end": video.end, "fps": video.fps}
+    times = {key: value for key, value in times.items() if value is not None}
+    if video.frames:
+        return {"frames": [_place(frame) for frame in video.frames], **times}
+    place = _place(video)
+    could_pass_for_a_frame = place.lower().endswith(STILL_SUFFIXES) or place.startswith("data:image/")
+    return {"path": place, **times} if times or could_pass_for_a_frame else place

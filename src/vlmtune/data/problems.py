@@ -1,0 +1,47 @@
+"""The limits of a data file, and the error of a row that does not know its place yet."""
+
+import reprlib
+
+from vlmtune.findings import Finding, InputError
+
+MAX_ROW_SIZE = 64 << 20
+MAX_NESTING = 100
+MAX_TEXT_FILE_BYTES = 8 << 30
+MAX_EXPANSION = 200
+EXPANSION_ALLOWANCE = 256 << 20
+
+
+class RowError(Exception):
+    """Has a finding's code, message and fix. Whoever catches it knows the file and row."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(code, message, fix)
+        self.code = code
+        self.message = message
+        self.fix = fix
+
+    def at(self, file: str | None, row: int | None) -> Finding:
+        return Finding(self.code, self.message, self.fix, "error", file, row)
+
+
+def row_too_large() -> RowError:
+    message = f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB."
+    return RowError("row-too-large", message, "Shorten it, and keep large media in files of their own.")
+
+
+def check_expansion(unpacked: int, packed: int, file: str) -> None:
+    if unpacked > max(EXPANSION_ALLOWANCE, MAX_EXPANSION * packed):
+        message = (
+            f"The file unpacks to over {EXPANSION_ALLOWANCE >> 20} MiB and over {MAX_EXPANSION} times its "
+            "size, which is the limit."
+        )
+        raise InputError(
+            Finding("file-too-large", message, "If that is intended, store it unpacked.", file=file)
+        )
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel, shortener.maxlist = 80, 2, 12
+    return shortener.repr(value)

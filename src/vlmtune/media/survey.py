@@ -1,0 +1,192 @@
+"""Proves on all cores that media decode, and measures them."""
+
+import hashlib
+import io
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import BinaryIO
+
+from vlmtune.media.errors import MediaError, too_large
+from vlmtune.media.files import is_on_disk, open_bytes, stamp, unreadable
+from vlmtune.media.images import verified_size
+from vlmtune.media.reels import FrameList, listed_frames
+from vlmtune.media.sources import ImageSource, MediaSource, VideoSource
+from vlmtune.media.survey_cache import SurveyCache
+from vlmtune.media.videos import FrameSampling, choose_frames, frames_within_limit, open_reel, timeline_of
+
+_KEYS_PER_LOOKUP = 900
+_PICTURES_PER_TASK = 32
+_ENTRIES_PER_WRITE = 2000
+_MAX_THREADS = 32
+_SMALL_FILE_BYTES = 4 << 20
+# File times advance in steps, so a file this fresh could change again without a new stamp.
+_SETTLING_NANOSECONDS = 20_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class MediaInfo:
+    """`digest` is equal for equal content. The size is upright. The rest are as in a video's Clip."""
+
+    digest: str
+    width: int
+    height: int
+    indices: tuple[int, ...] = ()
+    fps: float = 0.0
+    total_frames: int = 0
+    duration: float = 0.0
+
+
+Outcome = MediaInfo | MediaError
+# A source, with its cache key and version. The version is None if the outcome cannot be kept.
+_Job = tuple[MediaSource, bytes, bytes | None]
+
+
+def survey(
+    sources: Iterable[MediaSource], sampling: FrameSampling, on_progress: Callable[[int], None] | None = None
+) -> dict[MediaSource, Outcome]:
+    """Examines each distinct source. `on_progress` gets the number just finished, on the calling thread."""
+    advance = on_progress or (lambda count: None)
+    distinct = list(dict.fromkeys(sources))
+    outcomes: dict[MediaSource, Outcome] = {}
+    unknown: list[_Job] = []
+    with closing(SurveyCache()) as cache:
+        for offset in range(0, len(distinct), _KEYS_PER_LOOKUP):
+            settled = time.time_ns() - _SETTLING_NANOSECONDS
+            jobs = [
+                _job(source, sampling, settled) for source in distinct[offset : offset + _KEYS_PER_LOOKUP]
+            ]
+            known = cache.recall({key: version for _, key, version in jobs if version})
+            before = len(outcomes)
+            for job in jobs:
+                if job[2] and job[1] in known:
+                    outcomes[job[0]] = _parse_facts(known[job[1]])
+                else:
+                    unknown.append(job)
+            advance(len(outcomes) - before)
+        fresh: list[tuple[bytes, bytes, bytes]] = []
+        try:
+            for finished in _examine_in_threads(unknown, sampling):
+                for (source, key, version), outcome in finished:
+                    outcomes[source] = outcome
+                    if version and isinstance(outcome, MediaInfo):
+                        fresh.append((key, version, _format_facts(outcome)))
+                if len(fresh) >= _ENTRIES_PER_WRITE:
+                    cache.remember(fresh)
+                    fresh = []
+                advance(len(finished))
+        finally:
+            cache.remember(fresh)
+    return outcomes
+
+
+def _job(source: MediaSource, sampling: FrameSampling, settled: int) -> _Job:
+    try:
+        if isinstance(source, ImageSource):
+            if source.content is not None:
+                return source, b"embedded " + hashlib.sha256(source.content).digest(), b"any"
+            size, modified, changed = stamp(source.location)
+            version = b"%d %d %d" % (size, modified, changed)
+            return source, os.fsencode(source.location), version if changed < settled else None
+        files = listed_frames(source) or [source]
+        if not all(map(is_on_disk, files)):
+            return source, b"", None
+        stamps = [stamp(file.location) for file in files]
+        key = repr(([file.location for file in files], source.start, source.end, source.fps, sampling))
+        is_settled = max(changed for _, _, changed in stamps) < settled
+        return source, b"video " + _digest(key).encode(), repr(stamps).encode() if is_settled else None
+    except (OSError, ValueError, MediaError):  # a URL, or a problem that examining it will name
+        return source, b"", None
+
+
+def _format_facts(info: MediaInfo) -> bytes:
+    clip = json.dumps([info.indices, info.fps, info.total_frames, info.duration]) if info.indices else ""
+    return f"{info.digest} {info.width} {info.height} {clip}".encode()
+
+
+def _parse_facts(facts: bytes) -> MediaInfo:
+    digest, width, height, clip = facts.decode().split(" ", 3)
+    if not clip:
+        return MediaInfo(digest, int(width), int(height))
+    indices, fps, total_frames, duration = json.loads(clip)
+    return MediaInfo(digest, int(width), int(height), tuple(indices), fps, total_frames, duration)
+
+
+def _examine_in_threads(jobs: list[_Job], sampling: FrameSampling) -> Iterator[list[tuple[_Job, Outcome]]]:
+    """Decoders and hashes release the GIL. Few tasks wait at a time, so Ctrl-C is prompt."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, _MAX_THREADS)
+    pictures = [job for job in jobs if isinstance(job[0], ImageSource)]
+    size = min(_PICTURES_PER_TASK, len(pictures) // (4 * threads) + 1)
+    tasks = [[job] for job in jobs if isinstance(job[0], VideoSource)]
+    tasks += [pictures[offset : offset + size] for offset in range(0, len(pictures), size)]
+
+    def run(task: list[_Job]) -> list[tuple[_Job, Outcome]]:
+        return [(job, _examine(job[0], sampling)) for job in task]
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="vlmtune-survey") as pool:
+        running: set[Future[list[tuple[_Job, Outcome]]]] = set()
+        for task in tasks:
+            running.add(pool.submit(run, task))
+            if len(running) >= 3 * threads:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+        yield from (future.result() for future in running)
+
+
+def _examine(source: MediaSource, sampling: FrameSampling) -> Outcome:
+    try:
+        return _examine_image(source) if isinstance(source, ImageSource) else _examine_video(source, sampling)
+    except MediaError as error:
+        return MediaError(error.code, error.message, error.fix)  # a traceback would keep the pixels alive
+    except OSError as error:
+        return unreadable(source.location, error.strerror or str(error))
+    except MemoryError:
+        return too_large(source.location, "it does not fit in memory")
+
+
+def _examine_image(source: ImageSource) -> MediaInfo:
+    with open_bytes(source) as file:
+        head = file.read(_SMALL_FILE_BYTES)
+        if len(head) < _SMALL_FILE_BYTES:
+            width, height = verified_size(io.BytesIO(head), source.location)
+            return MediaInfo(hashlib.sha256(head).hexdigest()[:32], width, height)
+        width, height = verified_size(file, source.location)
+        return MediaInfo(_file_digest(file), width, height)
+
+
+def _examine_video(source: VideoSource, sampling: FrameSampling) -> MediaInfo:
+    """Opening reads every packet. Of a file's frames, those that training will use are decoded."""
+    reel = open_reel(source)
+    timeline = timeline_of(reel)
+    numbers = choose_frames(timeline, source, sampling)
+    height, width, _ = [frame.shape for frame in frames_within_limit(reel, numbers, source)][0]  # noqa: RUF015
+    content: Sequence[str]
+    if isinstance(reel, FrameList):
+        content = [_examine_image(frame).digest for frame in reel.frames]
+    else:
+        whole = VideoSource(source.location, content=source.content)
+        content = _video_digest(whole, stamp(source.location) if is_on_disk(source) else None)
+    digest = _digest(repr((content, source.start, source.end, sampling, numbers, timeline.fps)))
+    indices = timeline.indices(numbers)
+    return MediaInfo(digest, width, height, indices, timeline.fps, len(timeline.times), timeline.duration)
+
+
+@lru_cache(maxsize=32)
+def _video_digest(source: VideoSource, version: object) -> str:
+    with open_bytes(source) as file:
+        return _file_digest(file)
+
+
+def _file_digest(file: BinaryIO) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

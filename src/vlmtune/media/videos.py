@@ -1,0 +1,159 @@
+"""Chooses a video's frames, and keeps their true times."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from vlmtune.media.errors import MediaError, too_large
+from vlmtune.media.files import is_on_disk, open_bytes, stamp
+from vlmtune.media.reels import Animation, FrameList, Reel, listed_frames
+from vlmtune.media.sources import VideoSource
+
+MAX_FRAMES_AT_A_RATE = 256
+MAX_CLIP_PIXELS = 1_000_000_000
+_FINEST_RATE = 1000.0
+_TIME_SLACK = 1e-3  # containers round times to milliseconds
+
+
+@dataclass(frozen=True, slots=True)
+class FrameSampling:
+    """`num_frames` spread evenly over a clip or, if `fps` is set, that many a second.
+
+    A clip that would give more than MAX_FRAMES_AT_A_RATE at `fps` gives that many, spread evenly.
+    """
+
+    num_frames: int = 8
+    fps: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """When a video's frames appear: `times[n]` is frame n's second.
+
+    `fps` is the frame rate. Where that varies it is the highest, so that every frame has an index of its own.
+    """
+
+    times: np.ndarray
+    fps: float
+    duration: float
+
+    def indices(self, numbers: Sequence[int]) -> tuple[int, ...]:
+        return tuple(round(self.times[number] * self.fps) for number in numbers)
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """`frames` is uint8 [T, H, W, 3], and `indices[t] / fps` is the second at which frame t appears.
+
+    `total_frames` and `duration` describe the whole video, whatever the source's start and end.
+    """
+
+    frames: np.ndarray
+    fps: float
+    indices: tuple[int, ...]
+    total_frames: int
+    duration: float
+
+
+def load_video(source: VideoSource, sampling: FrameSampling) -> Clip:
+    reel = open_reel(source)
+    timeline = timeline_of(reel)
+    numbers = choose_frames(timeline, source, sampling)
+    frames = _stack(reel, numbers, source)
+    return Clip(frames, timeline.fps, timeline.indices(numbers), len(timeline.times), timeline.duration)
+
+
+def read_timeline(source: VideoSource) -> Timeline:
+    return timeline_of(open_reel(source))
+
+
+def read_frames(source: VideoSource, indices: Sequence[int]) -> np.ndarray:
+    """Frames by their number in the whole video, from 0, in the order given and with any repeats."""
+    reel = open_reel(source)
+    numbers, order = np.unique(np.asarray(indices, dtype=np.int64), return_inverse=True)
+    total = len(reel.times)
+    if not len(numbers) or numbers[0] < 0 or numbers[-1] >= total:
+        wanted = f"frames {numbers[0]} to {numbers[-1]}" if len(numbers) else "no frame"
+        message = f"{source.location} has frames 0 to {total - 1}, and the row asks for {wanted}."
+        raise MediaError("outside-video", message, "Use frame numbers inside the video, counted from 0.")
+    frames = _stack(reel, numbers.tolist(), source)
+    return frames if np.array_equal(numbers, indices) else frames[order]
+
+
+def open_reel(source: VideoSource) -> Reel:
+    if frames := listed_frames(source):
+        return FrameList(frames, source.fps)
+    with open_bytes(source) as file:
+        head = file.read(12)
+    is_animation = head.startswith((b"GIF8", b"\x89PNG")) or head[8:] == b"WEBP"
+    whole = VideoSource(source.location, content=source.content)
+    return _open_file(whole, is_animation, stamp(source.location) if is_on_disk(source) else None)
+
+
+@lru_cache(maxsize=32)
+def _open_file(source: VideoSource, is_animation: bool, version: object) -> Reel:
+    """Many rows may cut clips from one long file, whose packets are then scanned once."""
+    from vlmtune.media.video_files import VideoFile
+
+    return Animation(source) if is_animation else VideoFile(source)
+
+
+def timeline_of(reel: Reel) -> Timeline:
+    times = reel.times
+    if len(times) == 1:
+        return Timeline(times, 1 / reel.duration, reel.duration)
+    count = np.arange(len(times))
+    average = float(count[-1] / times[-1])
+    # Rounded timestamps give 30.003 for 30, so the customary rates go first.
+    for rate in (round(average), round(average * 1.001) / 1.001):
+        if rate and np.abs(times - count / rate).max() <= _TIME_SLACK:
+            return Timeline(times, float(rate), reel.duration)
+    if np.abs(times * average - count).max() < 0.25:
+        return Timeline(times, average, reel.duration)
+    return Timeline(times, min(1 / float(np.diff(times).min()), _FINEST_RATE), reel.duration)
+
+
+def choose_frames(timeline: Timeline, source: VideoSource, sampling: FrameSampling) -> list[int]:
+    """The numbers of the frames on display at evenly spaced moments, none of them twice."""
+    start = source.start or 0.0
+    end = timeline.duration if source.end is None else min(source.end, timeline.duration)
+    if start >= end:
+        message = f"The clip starts at {start:g} s, but {source.location} ends at {end:g} s."
+        raise MediaError("outside-video", message, "Give start and end in seconds, inside the video.")
+    first, stop = np.searchsorted(timeline.times, [start - _TIME_SLACK, end - _TIME_SLACK]).tolist()
+    if first == stop:  # the clip lies within one frame
+        return [max(first - 1, 0)]
+    wanted = sampling.num_frames
+    step = (end - start) / wanted
+    if sampling.fps:
+        wanted = max(math.ceil((end - start - _TIME_SLACK) * sampling.fps), 1)
+        step = max(1 / sampling.fps, (end - start) / MAX_FRAMES_AT_A_RATE)
+        wanted = min(wanted, MAX_FRAMES_AT_A_RATE)
+    if stop - first <= wanted:
+        return list(range(first, stop))
+    ranks = np.arange(wanted)
+    shown = np.searchsorted(timeline.times, start + ranks * step + _TIME_SLACK) - 1
+    # Where one frame lasts over several moments, its neighbours stand in for the repeats.
+    distinct = np.maximum.accumulate(np.clip(shown - ranks, first, stop - wanted)) + ranks
+    return distinct.tolist()
+
+
+def frames_within_limit(reel: Reel, numbers: Sequence[int], source: VideoSource) -> Iterator[np.ndarray]:
+    for frame in reel.read(numbers):
+        height, width, _ = frame.shape
+        if len(numbers) * height * width > MAX_CLIP_PIXELS:
+            excess = f"{len(numbers)} frames of {width} x {height} exceed {MAX_CLIP_PIXELS:,} pixels"
+            raise too_large(source.location, excess)
+        yield frame
+
+
+def _stack(reel: Reel, numbers: Sequence[int], source: VideoSource) -> np.ndarray:
+    frames = np.empty(0, dtype=np.uint8)
+    for place, frame in enumerate(frames_within_limit(reel, numbers, source)):
+        if place == 0:
+            frames = np.empty((len(numbers), *frame.shape), dtype=np.uint8)
+        frames[place] = frame
+    return frames
