@@ -1,4 +1,4 @@
-"""Which classes read a checkpoint. Nothing is registered with the Auto classes, which have their own `mpt`."""
+"""Which classes read a checkpoint. The Auto classes are left alone: they have an `mpt` of their own."""
 
 from dataclasses import dataclass
 from importlib import import_module
