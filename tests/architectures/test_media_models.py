@@ -150,3 +150,12 @@ def test_mplug_owl_takes_the_originals_loss_masks():
     }
     output = model(ids, pixel_values=pixels, labels=ids, num_images=torch.tensor([1]), **masks)
     assert_close(output.loss, nn.functional.cross_entropy(output.logits[0, 9:11], ids[0, 10:12]))
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_end|>"])
+def test_qwen_stops_at_the_chatml_tokens_that_its_generation_config_omits(stop, tmp_path):
+    model, processor = load(write_checkpoint("qwen-vl", tmp_path)), load_processor(tmp_path)
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
+    (token,) = processor.tokenizer.encode(stop)
+    generated = model.generate(torch.tensor([[5, 6]]), max_new_tokens=4, sequence_bias=[[[token], 100.0]])
+    assert generated.tolist() == [[5, 6, token]]

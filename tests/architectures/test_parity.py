@@ -82,4 +82,5 @@ def test_qwen_vl():
     [((500, 500), 2509), ((640, 480), 1921), ((480, 640), 1933), ((1920, 1080), 2353), ((1000, 100), 1609)],
 )
 def test_phi3v_token_counts_at_sixteen_crops(size, tokens):
-    assert Phi3VImageProcessor()(Image.new("RGB", size))["num_img_tokens"] == [tokens]
+    for picture in (Image.new("RGB", size), torch.empty(3, *size[::-1], device="meta")):
+        assert Phi3VImageProcessor()(picture)["num_img_tokens"] == [tokens]

@@ -76,11 +76,16 @@ class MPTConfig(CheckpointConfig):
     embedding_fraction: float = 1.0
     tie_word_embeddings: bool = True
     use_cache: bool = False
-    # Kept as given: the original code passes these on as arguments, and fails at a key newer than itself.
     attn_config: dict[str, Any] = field(default_factory=dict)
 
     attn_pdrop = _attention_option("attn_pdrop")
     prefix_lm = _attention_option("prefix_lm")
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Only keys that every release knows are filled in: the original code fails at one newer than itself.
+        oldest = {key: _ATTENTION_DEFAULTS[key] for key in ("attn_pdrop", "prefix_lm", "alibi")}
+        self.attn_config = {**oldest, **self.attn_config}
+        super().__post_init__(**kwargs)
 
     @property
     def attention(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 from transformers import BatchFeature
+from transformers.image_utils import make_flat_list_of_images
 
 from vlmtune.architectures.checkpoint_processor import (
     PARTS_MACRO,
@@ -39,27 +40,48 @@ class Phi3VImageProcessor(PillowImageProcessor):
         super().__init__(num_crops=num_crops, tile_size=tile_size, tile_side=tile_side, **kwargs)
 
     def preprocess(self, images: Any, return_tensors: str | None = None, **kwargs: Any) -> BatchFeature:
-        canvases = [self.to_normalised_tensor(self._fit_to_tiles(image)) for image in self.to_rgb(images)]
-        sizes = [list(canvas.shape[1:]) for canvas in canvases]
+        images = make_flat_list_of_images(images)
+        if all(getattr(image, "is_meta", False) for image in images):
+            # Only the number of tokens is wanted, and the sizes alone decide it.
+            shapes = [(image.shape[-1], image.shape[-2]) for image in images]
+            pixels = torch.empty(
+                len(images), self.num_crops + 1, 3, self.tile_size, self.tile_size, device="meta"
+            )
+        else:
+            pictures = self.to_rgb(images)
+            shapes = [picture.size for picture in pictures]
+            pixels = torch.stack(
+                [self._cut(self.to_normalised_tensor(self._paint(each))) for each in pictures]
+            )
+        sizes = [self._whole_tiles(self._fit(*shape))[::-1] for shape in shapes]
         outputs = {
-            "pixel_values": torch.stack([self._cut(canvas) for canvas in canvases]),
+            "pixel_values": pixels,
             "image_sizes": sizes,
             "num_img_tokens": [self._count_tokens(*size) for size in sizes],
         }
         return BatchFeature(outputs, tensor_type=return_tensors)
 
-    def _fit_to_tiles(self, image: Image.Image) -> Image.Image:
-        if image.width < image.height:
-            landscape = self._fit_to_tiles(image.transpose(Image.Transpose.TRANSPOSE))
-            return landscape.transpose(Image.Transpose.TRANSPOSE)
-        aspect = image.width / image.height
+    def _fit(self, width: int, height: int) -> tuple[int, int]:
+        """The largest size of this shape whose long side is whole tiles, within `num_crops` of them."""
+        if width < height:
+            return self._fit(height, width)[::-1]
+        aspect = width / height
         columns = max(n for n in range(1, self.num_crops + 1) if n * math.ceil(n / aspect) <= self.num_crops)
-        width = columns * self.tile_size
-        height = max(1, int(width / aspect))
-        canvas = Image.new("RGB", (width, math.ceil(height / self.tile_size) * self.tile_size), "white")
-        canvas.paste(
-            image.resize((width, height), Image.Resampling.BILINEAR), (0, (canvas.height - height) // 2)
-        )
+        return columns * self.tile_size, max(1, int(columns * self.tile_size / aspect))
+
+    def _whole_tiles(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = (math.ceil(side / self.tile_size) * self.tile_size for side in size)
+        return width, height
+
+    def _paint(self, image: Image.Image) -> Image.Image:
+        """The image, resized and centred on white."""
+        if image.width < image.height:
+            # Pillow rounds between its two passes, so resizing a portrait as it stands gives other pixels.
+            landscape = self._paint(image.transpose(Image.Transpose.TRANSPOSE))
+            return landscape.transpose(Image.Transpose.TRANSPOSE)
+        resized = image.resize(self._fit(*image.size), Image.Resampling.BILINEAR)
+        canvas = Image.new("RGB", self._whole_tiles(resized.size), "white")
+        canvas.paste(resized, (0, (canvas.height - resized.height) // 2))
         return canvas
 
     def _cut(self, canvas: Tensor) -> Tensor:

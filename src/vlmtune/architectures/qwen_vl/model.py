@@ -31,6 +31,7 @@ from vlmtune.architectures.causal_lm import (
     rotary_angles,
 )
 from vlmtune.architectures.qwen_vl.config import QWenConfig
+from vlmtune.architectures.qwen_vl.tokenizer import IMAGE_START_AFTER_END_OF_TEXT
 from vlmtune.architectures.qwen_vl.tower import QWenTower
 
 
@@ -237,4 +238,11 @@ class QWenLMHeadModel(QWenPreTrainedModel, GenerationMixin):
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         kwargs.setdefault("prompt_lengths", prompt_mask(inputs, kwargs).sum(-1))
+        stops = kwargs.get(
+            "eos_token_id", (kwargs.get("generation_config") or self.generation_config).eos_token_id
+        )
+        stops = [stops] if isinstance(stops, int) else list(stops or ())
+        # The published generation config names only <|endoftext|>, not the two ChatML tokens after it.
+        if (end_of_text := self.config.visual["image_start_id"] - IMAGE_START_AFTER_END_OF_TEXT) in stops:
+            kwargs["eos_token_id"] = [*stops, end_of_text + 1, end_of_text + 2]
         return super().generate(inputs, *args, **kwargs)

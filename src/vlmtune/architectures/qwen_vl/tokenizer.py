@@ -27,6 +27,7 @@ _SPECIAL_TOKENS = (
 )
 # Part of an answer's text, so decoding has to keep them.
 _GROUNDING_TOKENS = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+IMAGE_START_AFTER_END_OF_TEXT = len(_SPECIAL_TOKENS) + len(_GROUNDING_TOKENS)
 
 
 class _LocalConverter(TikTokenConverter):
