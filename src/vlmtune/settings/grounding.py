@@ -4,6 +4,8 @@ from pydantic import BaseModel, Field
 
 
 class GroundingSettings(BaseModel):
+    """Video grounding"""
+
     grounding_backbone: str = Field(
         "microsoft/resnet-101",
         description="The pretrained ResNet that `--model_id tubedetr` starts from: a hub name or a folder.",
@@ -27,5 +29,5 @@ class GroundingSettings(BaseModel):
     )
     vidor_annotation_folder: str | None = Field(
         None,
-        description="Where VidOR's JSON files are, for raw VidSTG annotations; by default beside the data file.",
+        description="The folder of VidOR files that raw VidSTG annotations need; by default the data file's.",
     )

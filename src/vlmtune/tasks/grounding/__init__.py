@@ -1,0 +1,1 @@
+"""Find when a sentence happens in a video, and where in each frame."""

@@ -1,0 +1,98 @@
+"""Where a grounding model comes from: pretrained parts, a `.pth` checkpoint, or a saved model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from vlmtune.architectures.tubedetr import TubeDetrConfig, TubeDetrModel, TubeDetrProcessor, weights
+from vlmtune.architectures.tubedetr.config import is_tubedetr
+from vlmtune.architectures.tubedetr.processor import FILE_NAME
+from vlmtune.findings import Finding, InputError
+from vlmtune.settings.schema import Settings
+from vlmtune.tuning.loading import explained, load_weights, model_source, with_overrides
+
+FROM_PRETRAINED_PARTS = "tubedetr"
+
+
+class Origin:
+    """Reads the config and the processor at once, and the weights in `load`."""
+
+    def __init__(self, settings: Settings, run_folder: str | None) -> None:
+        self.settings = settings
+        named = settings.model_id or settings.model_local_path
+        self.source = run_folder or (model_source(settings) if named else FROM_PRETRAINED_PARTS)
+        self.is_checkpoint = Path(self.source).is_file()
+        # A folder that happens to have this name, such as a clone of the original, is no model.
+        self.is_new = (
+            self.source.lower() == FROM_PRETRAINED_PARTS and not Path(self.source, "config.json").exists()
+        )
+        if self.is_new or self.is_checkpoint:
+            found = weights.read_checkpoint(Path(self.source), "meta") if self.is_checkpoint else None
+            with explained(settings.grounding_text_encoder, "config"):
+                text_config = AutoConfig.from_pretrained(
+                    settings.grounding_text_encoder, trust_remote_code=False
+                )
+            config = TubeDetrConfig(text_config=text_config, **(found.config if found else {}))
+            processor = replace(self._new_processor(), **(found.processor if found else {}))
+        else:
+            config, processor = self._read_saved()
+        self.config = with_overrides(config, settings.config_overrides)
+        chosen = {
+            "resolution": settings.grounding_resolution,
+            "max_image_size": settings.max_image_size,
+            "fps": settings.fps,
+            "max_frames": settings.grounding_max_frames,
+        }
+        self.processor = replace(processor, **{name: value for name, value in chosen.items() if value})
+        self._refuse_wrong_text_encoder()
+
+    def load(self, device: torch.device) -> TubeDetrModel:
+        if not (self.is_new or self.is_checkpoint):
+            return load_weights(self.source, self.config, device, torch.float32)
+        if self.is_checkpoint:
+            tensors = weights.read_checkpoint(Path(self.source)).tensors
+        else:
+            with explained(self.settings.grounding_backbone, "weights"):
+                resnet = weights.read_resnet(self.settings.grounding_backbone)
+            self.config.backbone_config = resnet.config["backbone_config"]
+            with explained(self.settings.grounding_text_encoder, "weights"):
+                tensors = resnet.tensors | weights.read_text_encoder(self.settings.grounding_text_encoder)
+        torch.manual_seed(self.settings.seed)
+        model = TubeDetrModel(self.config).float()
+        weights.load_weights(model, tensors, self.source)
+        return model.to(device)
+
+    def _new_processor(self) -> TubeDetrProcessor:
+        name = self.settings.grounding_text_encoder
+        with explained(name, "tokenizer"):
+            return TubeDetrProcessor(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+
+    def _read_saved(self) -> tuple[TubeDetrConfig, TubeDetrProcessor]:
+        with explained(self.source, "config"):
+            values, _ = PreTrainedConfig.get_config_dict(self.source)
+            if not is_tubedetr(values):
+                fix = f"Set model_id to {FROM_PRETRAINED_PARTS}, to a .pth checkpoint, or to a grounding run."
+                raise InputError(Finding("model-unreadable", f"{self.source} is not a TubeDETR model.", fix))
+            config = TubeDetrConfig.from_dict(values)
+        with explained(self.source, "processor"):
+            if Path(self.source).is_dir() and not Path(self.source, FILE_NAME).exists():
+                return config, self._new_processor()
+            return config, TubeDetrProcessor.from_pretrained(self.source)
+
+    def _refuse_wrong_text_encoder(self) -> None:
+        text, tokenizer = self.config.text_config, self.processor.tokenizer
+        if (
+            text.is_encoder_decoder
+            or tokenizer.pad_token is None
+            or not hasattr(text, "max_position_embeddings")
+        ):
+            message = f"A {text.model_type} model cannot be TubeDETR's text encoder, which is one like BERT."
+        elif len(tokenizer) > text.vocab_size:
+            message = (
+                f"The tokenizer has {len(tokenizer)} tokens, but the text encoder knows {text.vocab_size}."
+            )
+        else:
+            return
+        raise InputError(Finding("grounding-text-encoder", message, "Correct grounding_text_encoder."))
