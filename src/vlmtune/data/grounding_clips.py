@@ -80,7 +80,7 @@ def _box_findings(sample: GroundingSample, video: StatedVideo) -> Iterator[Findi
     frames = np.arange(sample.interval.start, sample.interval.stop)
     boxes = sample.track.at(frames)
     low, size, frame_size = boxes[:, :2], boxes[:, 2:], np.array([video.width, video.height])
-    is_empty = (size <= 0).any(1)
+    is_empty = size.min(1) <= 0
     is_unseen = ((low >= frame_size) | (low + size <= 0)).any(1)
     sticks_out = ((low < -_PIXEL_SLACK) | (low + size > frame_size + _PIXEL_SLACK)).any(1)
 

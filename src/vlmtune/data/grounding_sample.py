@@ -44,3 +44,11 @@ class GroundingSample(Row):
     clip: range | None = None
     question_type: str | None = None
     stated: StatedVideo | None = None
+
+    @property
+    def videos(self) -> tuple[VideoSource, ...]:
+        return (self.video,)
+
+    @property
+    def media(self) -> tuple[VideoSource, ...]:
+        return self.videos

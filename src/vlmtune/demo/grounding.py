@@ -40,7 +40,7 @@ SETTINGS = {
 }
 
 
-def prepare(folder: Path) -> dict[str, Any]:
+def draw(folder: Path) -> dict[str, Any]:
     """Write the clips and the untrained model into `folder`, and return the settings of the run."""
     random = np.random.default_rng(0)
     # Clips with fewer shapes teach the model to find one before it must choose. Held-out clips have all.

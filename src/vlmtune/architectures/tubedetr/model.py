@@ -5,6 +5,7 @@ Tensors have the names that the original's checkpoints give them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class TubeDetrModel(PreTrainedModel):
         self.input_proj = nn.Conv2d(feature_channels(shape), width, kernel_size=1)
         self.query_embed = nn.Embedding(1, width)
 
-        self.transformer = nn.Module()
+        self.transformer: Any = nn.Module()
         self.transformer.text_encoder = AutoModel.from_config(config.text_config)
         if hasattr(self.text_encoder, "pooler"):
             self.text_encoder.pooler = None

@@ -59,7 +59,7 @@ def _encode(frames: Iterable[Image.Image], fps: float, file: Any, container_name
         stream = container.add_stream("libx264", rate=rate, options={"crf": "18", "preset": "veryfast"})
         for number, image in enumerate(frames):
             # The pixel format that players expect needs even sides.
-            pixels = np.pad(image, ((0, image.height % 2), (0, image.width % 2), (0, 0)), mode="edge")
+            pixels = np.pad(np.asarray(image), ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge")
             if number == 0:
                 stream.height, stream.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))

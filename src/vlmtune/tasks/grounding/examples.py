@@ -99,12 +99,14 @@ def collate(
         views.append(view)
         intervals.append((view.frames.index(tube[0]), view.frames.index(tube[-1])))
         boxes.append(view.place(corners))
+    if "boxes" not in step.notes:
+        step.notes["boxes"] = sum(len(example.tube) for example in step.examples)
     targets = Targets(
         intervals=torch.tensor(intervals),
         boxes=torch.from_numpy(np.concatenate(boxes)).float(),
         # Each clip's own length, so that its loss does not depend on its neighbours.
         spans=torch.tensor([len(view.frames) for view in views]),
-        step_boxes=sum(len(example.tube) for example in step.examples),
+        step_boxes=step.notes["boxes"],
         step_clips=len(step.examples),
     )
     return Batch(decode(examples, views), processor.pad([example.words for example in examples]), targets)

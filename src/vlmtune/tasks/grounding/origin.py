@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
@@ -22,24 +23,16 @@ class Origin:
     def __init__(self, settings: Settings, run_folder: str | None) -> None:
         self.settings = settings
         named = settings.model_id or settings.model_local_path
-        self.source = run_folder or (model_source(settings) if named else FROM_PRETRAINED_PARTS)
+        self.source = model_source(settings) if named else FROM_PRETRAINED_PARTS
         self.is_checkpoint = Path(self.source).is_file()
         # A folder that happens to have this name, such as a clone of the original, is no model.
         self.is_new = (
             self.source.lower() == FROM_PRETRAINED_PARTS and not Path(self.source, "config.json").exists()
         )
-        if self.is_new or self.is_checkpoint:
-            found = weights.read_checkpoint(Path(self.source), "meta") if self.is_checkpoint else None
-            with explained(settings.grounding_text_encoder, "config"):
-                text_config = AutoConfig.from_pretrained(
-                    settings.grounding_text_encoder, trust_remote_code=False
-                )
-            config = TubeDetrConfig(text_config=text_config, **(found.config if found else {}))
-            processor = replace(self._new_processor(), **(found.processor if found else {}))
-        else:
-            config, processor = self._read_saved()
-        self.config = with_overrides(config, settings.config_overrides)
-        chosen = {
+        found = weights.read_checkpoint(Path(self.source), "meta") if self.is_checkpoint else None
+        self.config = with_overrides(self._read_config(found), settings.config_overrides)
+        processor = self._read_processor(run_folder, found)
+        chosen: dict[str, Any] = {
             "resolution": settings.grounding_resolution,
             "max_image_size": settings.max_image_size,
             "fps": settings.fps,
@@ -64,22 +57,31 @@ class Origin:
         weights.load_weights(model, tensors, self.source)
         return model.to(device)
 
-    def _new_processor(self) -> TubeDetrProcessor:
-        name = self.settings.grounding_text_encoder
-        with explained(name, "tokenizer"):
-            return TubeDetrProcessor(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
-
-    def _read_saved(self) -> tuple[TubeDetrConfig, TubeDetrProcessor]:
+    def _read_config(self, checkpoint: weights.Weights | None) -> TubeDetrConfig:
+        if self.is_new or checkpoint:
+            name = self.settings.grounding_text_encoder
+            with explained(name, "config"):
+                text_config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            return TubeDetrConfig(text_config=text_config, **(checkpoint.config if checkpoint else {}))
         with explained(self.source, "config"):
             values, _ = PreTrainedConfig.get_config_dict(self.source)
             if not is_tubedetr(values):
                 fix = f"Set model_id to {FROM_PRETRAINED_PARTS}, to a .pth checkpoint, or to a grounding run."
                 raise InputError(Finding("model-unreadable", f"{self.source} is not a TubeDETR model.", fix))
-            config = TubeDetrConfig.from_dict(values)
-        with explained(self.source, "processor"):
-            if Path(self.source).is_dir() and not Path(self.source, FILE_NAME).exists():
-                return config, self._new_processor()
-            return config, TubeDetrProcessor.from_pretrained(self.source)
+            return TubeDetrConfig.from_dict(values)
+
+    def _read_processor(
+        self, run_folder: str | None, checkpoint: weights.Weights | None
+    ) -> TubeDetrProcessor:
+        folder = run_folder or self.source
+        is_on_hub = not (self.is_new or Path(folder).exists())
+        if is_on_hub or Path(folder, FILE_NAME).is_file():
+            with explained(folder, "processor"):
+                return TubeDetrProcessor.from_pretrained(folder)
+        name = run_folder or self.settings.grounding_text_encoder
+        with explained(name, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return TubeDetrProcessor(tokenizer, **(checkpoint.processor if checkpoint else {}))
 
     def _refuse_wrong_text_encoder(self) -> None:
         text, tokenizer = self.config.text_config, self.processor.tokenizer
