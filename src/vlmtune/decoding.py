@@ -16,6 +16,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _WESTERN_LETTERS = "àáâãäåæçèéêëìíîïðñòóôõöøùúûüýþÿßœšž"
+# Italian, Norwegian and Icelandic use the very bytes that set Czech, Slovak and Turkish apart.
+_WESTERN_LOOKALIKES = ["àèéìòù", "æøåéèò", "áðéíóúýþæö"]
 _PUNCTUATION = "\xa0‘’‚“”„«»–—…•·€£¥¢©®™°±×÷µ§¿¡ºª²³¼½¾´"
 _OTHER_LATIN_ALPHABETS = [
     ("cp1250", "ąćęłńóśźż"),
@@ -111,13 +113,15 @@ def _is_damaged_utf8(words: list[bytes]) -> bool:
 def _latin_code_page(sample: bytes) -> str | None:
     """Western, unless another alphabet clearly fits. Statistical detectors confuse these on short texts."""
     western = sample.decode("cp1252", "replace")
+    letters = {character for character in western.lower() if not character.isascii()} - set("\xa0‘’“”«»–—…€°")
+    if any(letters <= set(alphabet) for alphabet in _WESTERN_LOOKALIKES):
+        return "cp1252"
     for page, alphabet in _OTHER_LATIN_ALPHABETS:
         text = sample.decode(page, "replace")
         differing = {theirs for theirs, ours in zip(western, text, strict=True) if theirs != ours}
         inside_words = set(re.findall(r"(?<=[a-z])[^\sa-zA-Z](?=[a-z])", western))
         symbol_in_word = any(not character.isalpha() for character in differing & inside_words)
-        icelandic = page == "cp1254" and "á" in western
-        if (len(differing) >= 3 or symbol_in_word) and not icelandic and _share_in(text, alphabet) > 0.97:
+        if (len(differing) >= 3 or symbol_in_word) and _share_in(text, alphabet) > 0.97:
             return page
     return "cp1252" if _share_in(western, _WESTERN_LETTERS) > 0.8 else None
 

@@ -35,13 +35,25 @@ def _batches(stream: BinaryIO, head: bytes, size: int, file: str) -> Iterable[An
         from pyarrow import parquet
 
         table = parquet.ParquetFile(stream)
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
         check_expansion(sum(group.total_byte_size for group in groups), size, file)
-        return table.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+        rows = MAX_ROW_SIZE // max([1, *map(_dictionary_bytes, groups)])
+        return table.iter_batches(min(max(rows, 1), _ROWS_PER_BATCH), use_threads=False)
     if head.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream)
         return map(reader.get_batch, range(reader.num_record_batches))
     return pa.ipc.open_stream(stream)
+
+
+def _dictionary_bytes(group: Any) -> int:
+    """Parquet stores a repeated value once, so every row of a batch may be as large as the dictionaries."""
+    return sum(
+        (column.data_page_offset - column.dictionary_page_offset)
+        * column.total_uncompressed_size
+        // max(column.total_compressed_size, 1)
+        for column in map(group.column, range(group.num_columns))
+        if column.has_dictionary_page
+    )
 
 
 def hub_rows(name: str, split: str | None) -> Iterator[dict[str, Any] | RowError]:

@@ -33,7 +33,8 @@ def to_record(sample: Sample, layout: Literal["messages", "llava"]) -> dict[str,
         return record
     for key, media in (("image", images), ("video", videos)):
         if media:
-            record[key] = media[0] if len(media) == 1 else media
+            could_pass_for_a_list = isinstance(media[0], str) and re.search(r"\.\w+\s*[,;|\n]", media[0])
+            record[key] = media[0] if len(media) == 1 and not could_pass_for_a_list else media
     if sample.turns[0].role == "system":
         record["system_prompt"] = sample.turns[0].text
     record["conversations"] = [

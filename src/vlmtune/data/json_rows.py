@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator
-from itertools import islice
+from contextlib import suppress
 from typing import Any
 
 from vlmtune.data.json_values import COMMENT, DECODER, STRING, check_nesting, parse_value, too_deep
@@ -14,7 +14,7 @@ _GAP = re.compile(rf"(?:[\s,\ufeff\x1a\x1e]++|{COMMENT}|#[^\n]*+)*+", re.DOTALL)
 _TOKEN = re.compile(rf"""{STRING}|'(?:[^'\\\n]++|\\.)*+'|{COMMENT}|[\[\]{{}}"]""", re.DOTALL)
 _SCALAR = re.compile(rf"{STRING}|[^,\]\n]*+", re.DOTALL)
 _KEY = re.compile(rf"({STRING})\s*+:\s*+", re.DOTALL)
-_LINE = re.compile(r"[^\n]+")
+_LOOK_AHEAD = 1 << 14
 _PADDING = " \t\r,\xa0\ufeff\x1a\x1e"
 _COMMENT_STARTS = ("//", "#")
 
@@ -36,21 +36,15 @@ def _skip(text: str, position: int) -> int:
 
 
 def _has_a_row_per_line(text: str, start: int) -> bool:
-    """True if one of the first lines is a whole row, in a file that is not one list or object."""
-    spans = (match.span() for match in _LINE.finditer(text, start))
-    ends = (
-        text[begin : begin + 1] + text[max(begin, end - 80) : end].rstrip(_PADDING)[-1:]
-        for begin, end in spans
-    )
-    shapes = list(islice(filter(str.strip, ends), 4))
-    if len(shapes) < 2 or (shapes[0].startswith("[") and shapes[0] != "[]"):
+    """True if the first line is a whole row, and more follows."""
+    end = text.find("\n", start, start + MAX_ROW_SIZE)
+    if end < 0 or _skip(text, end) == len(text):
         return False
-    if shapes[0] == "[]":
-        return (
-            shapes[1] == "[]"
-            and re.compile(r"\[\s*\{\s*\"(role|from|content|value)\"").match(text, start) is not None
-        )
-    return shapes[0] == "{}" or (shapes[0] not in ("{{", "{[") and "{}" in shapes)
+    try:
+        first = parse_value(text[start:end].rstrip(_PADDING))
+    except RowError:
+        return False
+    return not isinstance(first, list) or any(map(is_turn, first[:1]))
 
 
 def _line_rows(text: str) -> Iterator[Any]:
@@ -99,9 +93,12 @@ class _Document:
     def rows(self, position: int) -> Iterator[Any]:
         text = self.text
         if text.startswith("{", position) and (inner := self._wrapped_list(position)) is not None:
-            yield from self._list_rows(inner)
+            after = yield from self._list_rows(inner)
+            if not self.is_strict and after != self._skip_value(inner) and text.find("{", after) >= 0:
+                raise self._unreadable_from(after)
             return
         start = position
+        end: int | None
         while position < len(text):
             if text[position] == "[":
                 end = yield from self._list_rows(position)
@@ -150,22 +147,28 @@ class _Document:
                 except RowError as error:
                     return error, end
                 return value, end
+        return self._value_cut_out(start)
+
+    def _value_cut_out(self, start: int) -> tuple[Any, int | None]:
+        text = self.text
         sibling = self._next_sibling(start)
+        closed = None
         try:
             closed = self._end_of(start, sibling or len(text))
-        except RowError as error:
-            return error, sibling
-        try:
-            piece = text[start : closed or sibling or start + MAX_ROW_SIZE]
+            if closed is None and sibling is not None:
+                with suppress(RowError):  # what looks like the next row may be a part of this one
+                    if end := self._end_of(start, sibling + _LOOK_AHEAD):
+                        return parse_value(text[start:end]), end
+            piece = text[start : closed or sibling or start + MAX_ROW_SIZE + 1]
             return parse_value(piece, self._line_at(start)), closed or sibling
         except RowError as error:
             return error, sibling or closed
 
     def _next_sibling(self, start: int) -> int | None:
         """Where the next row begins, going by indentation: a broken row's brackets cannot be trusted."""
-        before = self.text[max(start - 40, 0) : start]
+        before = self.text[start - 40 : start] if start > 40 else "\n" + self.text[:start]
         _, newline, indent = before.rpartition("\n")
-        if not newline or indent.strip() or not (indent or self.text.startswith('{"', start)):
+        if not newline or indent.strip() or not self.text.startswith("{" if indent else '{"', start):
             return None
         found = self.text.find(f"\n{indent}{{", start, start + MAX_ROW_SIZE)
         return found if found >= 0 else None
@@ -194,9 +197,8 @@ class _Document:
         while key := _KEY.match(text, position):
             name, position = key[1][1:-1], key.end()
             first = _skip(text, position + 1)
-            if text.startswith("[", position) and text.startswith(("{", "["), first):
-                is_part_of_row = plain_name(name) in KNOWN_NAMES and not self._is_row(first)
-                if is_part_of_row and plain_name(name) in SYNONYMS["messages"]:
+            if text.startswith("[", position) and (text.startswith("{", first) or self._is_dialogue(first)):
+                if plain_name(name) in KNOWN_NAMES and not self._is_row(first):
                     return None
                 lists[name] = position
             elif text.startswith("{", position):
@@ -204,9 +206,9 @@ class _Document:
             elif plain_name(name) in _SIGNS_OF_A_ROW:
                 return None
             end = self._skip_value(position)
-            if end is None or len(objects) > 8:
-                position = len(text)
-                break
+            if end is None:
+                # Reading the broken list will name the row at fault.
+                return position if list(lists.values()) == [position] else None
             position = _skip(text, end)
         if depth == 0 and _skip(text, position + 1) < len(text):
             return None  # other objects follow
@@ -220,8 +222,12 @@ class _Document:
     def _is_row(self, start: int) -> bool:
         value, _ = self._value(start)
         if isinstance(value, dict):
-            return not is_turn(value) and not {"user", "human"} & set(map(plain_name, value))
+            return not is_turn(value) and {"user", "human"}.isdisjoint(map(plain_name, value))
         return isinstance(value, list)
+
+    def _is_dialogue(self, start: int) -> bool:
+        value = self._value(start)[0] if self.text.startswith("[", start) else None
+        return isinstance(value, list) and any(map(is_turn, value[:1]))
 
     def _skip_value(self, start: int) -> int | None:
         try:
@@ -257,6 +263,8 @@ def _table_rows(value: Any) -> list[Any]:
         if all(member.keys() == members[0].keys() for member in members):
             return [{name: column[index] for name, column in value.items()} for index in members[0]]
     is_columns = all(isinstance(member, list) and len(member) == len(members[0]) for member in members)
+    if is_columns and len(members) == 1 and names.isdisjoint(SYNONYMS["messages"][:2]):
+        return members[0]
     if (
         is_columns
         and len(members) > 1

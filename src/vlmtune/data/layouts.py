@@ -54,6 +54,7 @@ class LayoutReader:
         dialogue = _first_filled(row, columns.keys.get("messages", ()))
         if dialogue is not None:
             self._turns.read(dialogue, draft)
+            draft.marks_are_customary = "texts" not in row  # The Cauldron and FineVision have none
         elif "answer" in columns.keys:
             self._read_question_and_answer(row, columns, draft)
         elif "messages" in columns.keys:
@@ -65,7 +66,8 @@ class LayoutReader:
             draft.videos = [with_times(video, *times) for video in draft.videos]
         elif not draft.images and columns.unknown:
             self._notice_unused_media(row, columns)
-        self._add_system_turn(as_text(columns.get(row, "system")), draft)
+        if self._system_prompt or "system" in columns.keys or (draft.turns and draft.turns[0][0] == "system"):
+            self._add_system_turn(as_text(columns.get(row, "system")), draft)
         return draft
 
     def _read_media(self, row: dict[Any, Any], columns: Columns, draft: Draft) -> None:
@@ -120,6 +122,9 @@ class LayoutReader:
         text = as_text(question)
         if "input" in keys and (extra := as_text(columns.get(row, "input"))).strip():
             text = f"{text}\n{extra}" if text else extra
+        if not text and "question" in keys and (draft.images or draft.videos):
+            message = "The question is empty, so the model sees the media alone."
+            draft.warn("question-left-out", message, "Write the question, unless that is meant.")
         draft.turns.append(("user", text))
         if _is_dialogue(answer):
             self._turns.read(answer, draft)
@@ -139,7 +144,7 @@ class LayoutReader:
     def _notice_rivals(self, row: dict[Any, Any], keys: list[Any], name: str) -> None:
         if name not in self.notices and any(row[key] != row[keys[0]] and row[key] for key in keys[1:]):
             message = f"Each of {brief(keys)} could be the {name}. {brief(keys[0])} is used."
-            self._notice(name, "column-unused", message, f"To use another, name it as {name} in columns.")
+            self._notice("column-unused", name, message, f"To use another, name it as {name} in columns.")
 
     def _notice_unused_media(self, row: dict[Any, Any], columns: Columns) -> None:
         """A misnamed image column would otherwise train on the text alone."""
@@ -150,21 +155,21 @@ class LayoutReader:
             is_path = isinstance(value, str) and value[-8:].lower().endswith(MEDIA_SUFFIXES)
             if is_path or isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value):
                 message = f"{brief(key)} seems to hold media, but is not used, so its rows are text only."
-                self._notice("media", "column-unused", message, "Name it as image or video in columns.")
+                self._notice("column-unused", "media", message, "Name it as image or video in columns.")
 
     def _notice_unused_text(self, row: dict[Any, Any], columns: Columns) -> None:
         for key in (*columns.unknown, *columns.keys["answer"][1:]):
             if isinstance(row[key], str) and row[key].endswith("?"):
                 message = f"{brief(key)} seems to hold questions, but is not used, so its rows have none."
-                self._notice("question", "column-unused", message, "Name it as question in columns.")
+                self._notice("column-unused", "question", message, "Name it as question in columns.")
 
-    def _notice(self, subject: str, code: str, message: str, fix: str) -> None:
+    def _notice(self, code: str, subject: str, message: str, fix: str) -> None:
         self.notices.setdefault(subject, (code, message, fix))
 
 
 def _first_filled(row: dict[Any, Any], keys: Any) -> Any:
     for key in keys:
-        if (isinstance(value := row[key], list) and value) or not is_blank(value):
+        if isinstance(value := row[key], (list, dict, str)) and not is_blank(value):
             return value
     return None
 

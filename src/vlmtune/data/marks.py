@@ -14,6 +14,7 @@ from vlmtune.media.sources import ImageSource, VideoSource
 
 MARK = re.compile(f"({IMAGE_MARK}|{VIDEO_MARK})")
 _NEWLINE_BESIDE_MARK = re.compile(r"(?<=<image>|<video>)\n|\n(?=(?:<image>|<video>)(?!\n))")
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -38,7 +39,9 @@ def split_marks(text: str) -> list[str]:
 
 def drop_newlines(text: str) -> str:
     """Each mark takes one newline with it: the one after it, or else the one before."""
-    return _NEWLINE_BESIDE_MARK.sub("", text) if "\n" in text else text
+    if "\n<" in text:
+        return _NEWLINE_BESIDE_MARK.sub("", text)
+    return text.replace("<image>\n", IMAGE_MARK).replace("<video>\n", VIDEO_MARK)
 
 
 def broken_character(text: str) -> RowError | None:
@@ -62,6 +65,8 @@ def prompt_sample(
         draft = Draft([("user", prompt)])
         draft.images = [image for image in map(media.image, images) if image]
         draft.videos = [video for video in map(media.video, videos) if video]
+        if len(draft.images) + len(draft.videos) < len(images) + len(videos):
+            raise RowError("bad-media-field", "The path of a picture or video is empty.", "Give its path.")
         if system_prompt:
             draft.turns.insert(0, ("system", system_prompt))
         sample, errors = finish(draft, "prompt", 1, last_role="user")
@@ -80,8 +85,12 @@ def finish(draft: Draft, file: str, row: int, last_role: Role = "assistant") -> 
     for role, text in draft.turns:
         if "\r" in text:
             text = text.replace("\r\n", "\n")
-        if not text.isascii() and (error := broken_character(text)):
-            errors.append(error)
+        if not text.replace("\n", "").isprintable():
+            if error := broken_character(text):
+                errors.append(error)
+            if control := _CONTROL_CHARACTER.search(text):
+                message = f"The {role} text has the invisible character {control[0]!a}, which is trained on."
+                draft.warn("control-character", message, "Remove it, unless it is meant.")
         if IMAGE_MARK in text or VIDEO_MARK in text:
             image_marks += text.count(IMAGE_MARK)
             video_marks += text.count(VIDEO_MARK)
@@ -130,7 +139,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _turn_errors(turns: list[Turn], last_role: Role) -> list[RowError]:
-    errors = []
+    errors: list[RowError] = []
     fix = "After an optional system turn, let user and assistant alternate, and end with the assistant."
     due = "user"
     for number, turn in enumerate(turns, 1):

@@ -20,8 +20,11 @@ from vlmtune.media.sources import EMBEDDED, MEDIA_SUFFIXES, STILL_SUFFIXES, Imag
 
 _NO_MEDIUM = frozenset(["", "-", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n"])
 _LOCATION_KEYS = ("bytes", "base64", "frames", "image", "video", "imageurl", "videourl", "path", "url", "src")
+_HINTS = frozenset(["type", "index", "detail", "fps", "minpixels", "maxpixels"])
 _BARE_BASE64 = ("/9j/", "iVBORw0KGgo", "UklGR", "R0lGOD")
+_is_plain_relative = re.compile(r"[^./~][^/]*+(?:/[^./][^/]*+)*+").fullmatch
 _SEPARATOR = re.compile(r"[,;|\n]")
+_is_one_picture = re.compile(r"[\w/-]++\.(?:jpe?g|png|webp)").fullmatch
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):(\d\d?(?:\.\d+)?)")
 
 
@@ -42,6 +45,8 @@ class MediaFields:
         self._embedded: dict[bytes, bytes] = {}
 
     def images(self, value: Any) -> list[ImageSource]:
+        if isinstance(value, str) and _is_one_picture(value):  # nearly every row, so kept quick
+            return [ImageSource(_join(self._image_folder, value), None, value)]
         return [image for item in _items(value) if (image := self.image(item)) is not None]
 
     def image(self, value: Any) -> ImageSource | None:
@@ -151,7 +156,7 @@ def _location_in(value: Any) -> Any:
     while isinstance(value, dict):
         fields = {plain_name(key): item for key, item in value.items() if not is_blank(item)}
         key = next((key for key in _LOCATION_KEYS if key in fields), None)
-        if key is None and fields.keys() - {"type", "index"}:
+        if key is None and fields.keys() - _HINTS:
             raise _not_a_medium(value)
         value = fields.get(key or "")
         if key in ("bytes", "base64") and isinstance(value, str) and not value.startswith("data:"):
@@ -192,6 +197,8 @@ def _absolute(folder: str) -> str:
 
 
 def _join(folder: str, path: str) -> str:
+    if _is_plain_relative(path) and os.sep == "/" != folder:
+        return f"{folder}/{path}"
     if path.startswith("~/"):
         path = os.path.expanduser("~") + path[1:]
     path = os.path.join(folder, path)

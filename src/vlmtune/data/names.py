@@ -1,6 +1,7 @@
 """The names that people give to columns, and what each means here."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 
@@ -15,7 +16,7 @@ SYNONYMS = {
         "image images image_path image_paths image_file image_files image_filename image_name image_url "
         "image_urls img imgs img_path picture pictures photo photos"
     ),
-    "video": _names("video videos video_path video_paths video_file video_name video_url clip"),
+    "video": _names("video videos video_path video_paths video_file video_name video_url"),
     "file": _names("file_name file_names file_path file path"),
     "question": _names("question prompt instruction query problem user"),
     "input": _names("input"),
@@ -38,7 +39,7 @@ CONTENT_KEYS = ("content", "value", "text", "parts")
 @lru_cache(maxsize=4096)
 def plain_name(key: object) -> str:
     """`Image Path`, `imagePath` and `image_path` are one name."""
-    return re.sub(r"[\s_\-:*\ufeff\u200b]+", "", str(key)).casefold()
+    return re.sub(r"[\s_\-:.*\ufeff\u200b]+", "", unicodedata.normalize("NFKC", str(key))).casefold()
 
 
 def is_turn(value: object) -> bool:

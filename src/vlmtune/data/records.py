@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -106,7 +107,15 @@ def _file_values(file: str, options: ReadOptions, warn: Warn) -> Iterator[Any]:
         warn(notice)
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    yield from _text_values(text, file, options)
+    yield from _text_values(_without_fence(text), file, options)
+
+
+def _without_fence(text: str) -> str:
+    """Data copied from a chat or a web page comes inside a Markdown code block."""
+    opening = re.match(r"\s*+```\w*+ *+\n", text)
+    if opening is None or not text.rstrip().endswith("\n```"):
+        return text
+    return "\n" * opening[0].count("\n") + text[opening.end() :].rstrip().removesuffix("```")
 
 
 def _read_whole(stream: io.BufferedReader, is_gzip: bool, file: str) -> bytes:

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from vlmtune.data.json_values import parse_value
-from vlmtune.data.marks import Draft
-from vlmtune.data.media_fields import MediaFields, is_blank
+from vlmtune.data.marks import MARK, Draft
+from vlmtune.data.media_fields import MediaFields
 from vlmtune.data.names import CONTENT_KEYS, ROLE_KEYS, plain_name
 from vlmtune.data.options import ReadOptions
 from vlmtune.data.problems import RowError, brief
@@ -25,6 +25,9 @@ _PART_KINDS = {
     **dict.fromkeys(("video", "videourl", "inputvideo"), VIDEO_MARK),
 }
 _IMG_TAG = re.compile(r"(?:Picture \d+: ?)?<img>([^<>\n]+)</img>")
+
+# Each mark, with the medium that its part names, or None if that is to come from the row's list.
+_Slots = list[tuple[str, Any]]
 
 
 def as_text(value: Any) -> str:
@@ -44,7 +47,7 @@ def as_text(value: Any) -> str:
 
 
 class TurnReader:
-    """Adds turns to a draft. Media that the turns themselves name are placed by `merge_media`."""
+    """Adds turns, and the media that they name, to a draft."""
 
     def __init__(self, media: MediaFields, options: ReadOptions) -> None:
         self._media = media
@@ -57,21 +60,26 @@ class TurnReader:
     def read(self, value: Any, draft: Draft) -> None:
         if isinstance(value, str):
             value = parse_value(value)
-        # For each mark so far, the medium that its turn names, or None if it is to come from the row's list.
-        named: dict[str, list[Any]] = {IMAGE_MARK: [], VIDEO_MARK: []}
+        slots_by_turn: dict[int, _Slots] = {}
         for turn in value if isinstance(value, list) else [value]:
             for role, content in self._roles_and_contents(turn):
-                if isinstance(content, list | dict):
-                    text = self._parts_text(content if isinstance(content, list) else [content], draft, named)
+                if isinstance(content, str) and "</img>" in content and role == "user" and not draft.images:
+                    content = _img_tag_parts(content)
+                if isinstance(content, str):
+                    text = content
+                elif isinstance(content, list | dict):
+                    text, slots_by_turn[len(draft.turns)] = self._join_parts(content)
                 else:
                     text = as_text(content)
-                    if role == "user" and "</img>" in text and not draft.images:
-                        text = self._parts_text(_img_tag_parts(text), draft, named)
                 draft.turns.append((role, text))
-        if named[IMAGE_MARK]:
-            draft.images = _merge(named[IMAGE_MARK], draft.images)
-        if named[VIDEO_MARK]:
-            draft.videos = _merge(named[VIDEO_MARK], draft.videos)
+        if any(medium for slots in slots_by_turn.values() for _, medium in slots):
+            slots = [
+                slot
+                for place, (_, text) in enumerate(draft.turns)
+                for slot in slots_by_turn.get(place) or _open_slots(text)
+            ]
+            draft.images = _merge([medium for mark, medium in slots if mark == IMAGE_MARK], draft.images)
+            draft.videos = _merge([medium for mark, medium in slots if mark == VIDEO_MARK], draft.videos)
 
     def _roles_and_contents(self, turn: Any) -> list[tuple[Role, Any]]:
         if isinstance(turn, dict):
@@ -94,36 +102,45 @@ class TurnReader:
         raise RowError("bad-turn", f"{brief(turn)} is not a turn.", fix)
 
     def _role(self, name: Any) -> Role:
-        role = self._roles.get(plain_name(name)) if isinstance(name, str | int) else None
+        role = self._roles.get(plain_name(name)) if isinstance(name, (str, int)) else None
         if role is None:
             fix = "Use user, assistant or system, or name your roles with user_key and assistant_key."
             raise RowError("unknown-role", f"{brief(name)} is not a known role.", fix)
         return role
 
-    def _parts_text(self, parts: list[Any], draft: Draft, named: dict[str, list[Any]]) -> str:
-        text = ""
-        for part in parts:
-            if not isinstance(part, dict):
-                text += as_text(part)
-                continue
-            fields = {plain_name(key): item for key, item in part.items() if item is not None}
-            kinds = [plain_name(str(fields["type"]))] if "type" in fields else list(fields)
-            kind = next((_PART_KINDS[name] for name in kinds if name in _PART_KINDS), None)
-            if kind is None:
-                fix = "Use parts of type text, image or video. To train on JSON, put the JSON in a string."
-                raise RowError("bad-turn", f"{brief(part)} is not a text, image or video part.", fix)
+    def _join_parts(self, parts: list[Any] | dict[Any, Any]) -> tuple[str, _Slots]:
+        pieces = []
+        slots: _Slots = []
+        for part in parts if isinstance(parts, list) else [parts]:
+            kind, content = _kind_and_content(part)
             if kind == "text":
-                text += as_text(
-                    next((fields[key] for key in ("text", "value", "content") if key in fields), None)
-                )
-                continue
-            fields = {key: item for key, item in fields.items() if key not in ("text", "detail")}
-            medium = self._media.image(fields) if kind == IMAGE_MARK else self._media.video(fields)
-            if not is_blank(medium):
-                earlier = text.count(kind) + sum(turn.count(kind) for _, turn in draft.turns)
-                named[kind] += [None] * (earlier - len(named[kind])) + [medium]
-            text += kind
-        return text
+                pieces.append(as_text(content))
+                slots += _open_slots(pieces[-1])
+            else:
+                pieces.append(kind)
+                resolve = self._media.image if kind == IMAGE_MARK else self._media.video
+                slots.append((kind, resolve(content) if content else None))
+        return "".join(pieces), slots
+
+
+def _kind_and_content(part: Any) -> tuple[str, Any]:
+    """A text part's text, or a media part's other fields."""
+    if not isinstance(part, dict):
+        return "text", part
+    fields = {plain_name(key): item for key, item in part.items() if item is not None}
+    for name in [plain_name(str(fields.pop("type")))] if "type" in fields else fields:
+        kind = _PART_KINDS.get(name)
+        if kind in (IMAGE_MARK, VIDEO_MARK):
+            return kind, {key: item for key, item in fields.items() if key not in ("text", "detail")}
+        for key in ("text", "value", "content"):
+            if kind == "text" and key in fields:
+                return kind, fields[key]
+    fix = "Use parts of type text, image or video. To train on JSON, put the JSON in a string."
+    raise RowError("bad-turn", f"{brief(part)} is not a text, image or video part.", fix)
+
+
+def _open_slots(text: str) -> _Slots:
+    return [(mark, None) for mark in MARK.findall(text)]
 
 
 def _img_tag_parts(text: str) -> list[Any]:

@@ -38,7 +38,7 @@ def _suggest(location: str, written: str, setting: str) -> str | None:
     for path in nearby:
         if _fold(path) == _fold(location):
             return f"{path} exists, and differs only in letter case or accents. Spell the path that way."
-    for root, depth in ((base, 5), (os.path.dirname(base), 2), (os.getcwd(), 2)):
+    for root, depth in ((base, 5), (os.path.dirname(base), 3), (os.getcwd(), 2)):
         for path in _namesakes(root, depth, name):
             if path.endswith(os.sep + relative):
                 return f"Set {setting} to {path.removesuffix(os.sep + relative)}, which has {relative}."

@@ -93,7 +93,7 @@ def _job(source: MediaSource, sampling: FrameSampling, settled: int) -> _Job:
             size, modified, changed = stamp(source.location)
             version = b"%d %d %d" % (size, modified, changed)
             return source, os.fsencode(source.location), version if changed < settled else None
-        files = listed_frames(source) or [source]
+        files: list[MediaSource] = [*listed_frames(source)] or [source]
         if not all(map(is_on_disk, files)):
             return source, b"", None
         stamps = [stamp(file.location) for file in files]
@@ -185,7 +185,7 @@ def _video_digest(source: VideoSource, version: object) -> str:
 
 def _file_digest(file: BinaryIO) -> str:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
 
 
 def _digest(text: str) -> str:

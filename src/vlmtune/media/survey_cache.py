@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 
 
 class SurveyCache:
-    """Maps a key to facts. Entries are sealed with their file's version: stale and damaged ones miss alike."""
+    """Maps a key to facts. Each is sealed with its file's version, so stale and damaged ones miss alike."""
 
     def __init__(self) -> None:
         self._path = cache_folder("media") / f"survey-v{FORMAT_VERSION}.sqlite"
@@ -48,7 +48,7 @@ class SurveyCache:
     def _connect(self) -> sqlite3.Connection | None:
         self._database = None
         try:
-            self._database = sqlite3.connect(self._path, timeout=2)
+            self._database = sqlite3.connect(self._path, timeout=1)
             self._database.execute("PRAGMA synchronous = OFF")
             self._database.execute(
                 "CREATE TABLE IF NOT EXISTS media (key BLOB PRIMARY KEY, facts BLOB, seal BLOB) WITHOUT ROWID"

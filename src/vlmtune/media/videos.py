@@ -48,7 +48,8 @@ class Timeline:
 class Clip:
     """`frames` is uint8 [T, H, W, 3], and `indices[t] / fps` is the second at which frame t appears.
 
-    `total_frames` and `duration` describe the whole video, whatever the source's start and end.
+    `total_frames` and `duration` describe the whole video, whatever the source's start and end. Under a
+    variable frame rate, `indices` count units of 1 / fps, and so may exceed `total_frames`.
     """
 
     frames: np.ndarray
@@ -110,7 +111,7 @@ def timeline_of(reel: Reel) -> Timeline:
     # Rounded timestamps give 30.003 for 30, so the customary rates go first.
     for rate in (round(average), round(average * 1.001) / 1.001):
         if rate and np.abs(times - count / rate).max() <= _TIME_SLACK:
-            return Timeline(times, float(rate), reel.duration)
+            return Timeline(count / rate, float(rate), max(round(reel.duration * rate), len(times)) / rate)
     if np.abs(times * average - count).max() < 0.25:
         return Timeline(times, average, reel.duration)
     return Timeline(times, min(1 / float(np.diff(times).min()), _FINEST_RATE), reel.duration)
