@@ -1,1 +1,27 @@
-"""Fine-tune vision-language models on your own images and videos."""
+"""Fine-tune vision-language models on your own images and videos.
+
+`__all__` is the whole public interface. Everything else in the package is private.
+"""
+
+from vlmtune.api import check, evaluate, load_model, merge, predict, train
+from vlmtune.diagnosis.session import doctor
+from vlmtune.findings import Finding, InputError, RunError
+from vlmtune.results import CheckResult, EvalResult, TrainResult
+from vlmtune.settings.schema import Settings
+
+__all__ = [
+    "CheckResult",
+    "EvalResult",
+    "Finding",
+    "InputError",
+    "RunError",
+    "Settings",
+    "TrainResult",
+    "check",
+    "doctor",
+    "evaluate",
+    "load_model",
+    "merge",
+    "predict",
+    "train",
+]

@@ -1,0 +1,3 @@
+from vlmtune.cli.main import main
+
+raise SystemExit(main())

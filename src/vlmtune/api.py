@@ -1,0 +1,74 @@
+"""The Python interface. Keyword arguments are settings, as on the command line. torch loads on first use."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vlmtune.results import CheckResult, EvalResult, TrainResult
+from vlmtune.settings.run_file import SettingsSource, gather_settings
+
+PathLike = str | os.PathLike[str]
+
+
+def _paths(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def train(settings: SettingsSource = None, /, **overrides: Any) -> TrainResult:
+    """Check, then train. `settings` is a `Settings` or the path of a YAML file.
+
+    Raises `InputError` if nothing was started, and `RunError` if the run failed or was stopped.
+    """
+    gathered = gather_settings(settings, overrides)
+    from vlmtune.workflows import training
+
+    return training.train(gathered)
+
+
+def check(settings: SettingsSource = None, /, **overrides: Any) -> CheckResult:
+    """The check alone. Problems with the data or the model are returned as findings, not raised."""
+    gathered = gather_settings(settings, overrides)
+    from vlmtune.workflows import checking
+
+    return checking.check(gathered)
+
+
+def evaluate(
+    run: PathLike, data_path: PathLike | Sequence[PathLike] = (), *, base: bool = True, **overrides: Any
+) -> EvalResult:
+    """Score a run folder or a model on `data_path`, and with `base` also the model that the run began from."""
+    from vlmtune.workflows import inference
+
+    data = {"data_path": _paths(data_path)} if data_path else {}
+    return inference.evaluate(os.fspath(run), overrides | data, base)
+
+
+def predict(
+    run: PathLike,
+    prompt: str,
+    images: PathLike | Sequence[PathLike] = (),
+    videos: PathLike | Sequence[PathLike] = (),
+    *,
+    output_video: PathLike | None = None,
+    **overrides: Any,
+) -> str:
+    """One greedy answer. A grounding model answers in JSON, and can draw its boxes into `output_video`."""
+    from vlmtune.workflows import inference
+
+    options = {"output_video": os.fspath(output_video)} if output_video else {}
+    return inference.predict(os.fspath(run), prompt, _paths(images), _paths(videos), overrides, **options)
+
+
+def merge(run: PathLike, output_dir: PathLike, **overrides: Any) -> Path:
+    """Write a standalone model, verified by reloading it."""
+    from vlmtune.workflows import merging
+
+    return merging.merge(os.fspath(run), os.fspath(output_dir), overrides)
+
+
+def load_model(source: PathLike, *, dtype: Any = "auto", device: Any = "cpu") -> Any:
+    """The transformers model of a run folder, an adapter or a checkpoint, in evaluation mode."""
+    from vlmtune.workflows import inference
+
+    return inference.load_model(os.fspath(source), dtype, device)

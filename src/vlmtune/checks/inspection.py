@@ -1,0 +1,127 @@
+"""The check: every row, then the model, then a real step. What it leaves is ready to train."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from vlmtune.checks.rows import duplicates, leaks
+from vlmtune.checks.trial import Forecast, try_step
+from vlmtune.engine.backend import Backend
+from vlmtune.engine.plan import Plan, hold_out
+from vlmtune.findings import Finding, InputError
+from vlmtune.results import CheckResult
+from vlmtune.settings.schema import Settings
+from vlmtune.tasks.base import Example, Task
+from vlmtune.tasks.registry import task_class
+from vlmtune.tuning.device import prepare_device
+
+
+def without_errors(examples: Sequence[Example], findings: Sequence[Finding]) -> list[Example]:
+    bad = {(finding.file, finding.row) for finding in findings if finding.severity == "error"}
+    return [example for example in examples if (example.sample.file, example.sample.row) not in bad]
+
+
+@dataclass
+class Inspection:
+    """Its fields fill as the check gets further. With `result.ok`, all but `forecast` are set."""
+
+    settings: Settings
+    rows: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    training: list[Example] = field(default_factory=list)
+    held_out: list[Example] = field(default_factory=list)
+    task: Task | None = None
+    plan: Plan | None = None
+    backend: Backend | None = None
+    forecast: Forecast | None = None
+    # Seconds spent on imports and on reading the model, which train_seconds leaves out.
+    loading_seconds: float = 0.0
+
+    @property
+    def result(self) -> CheckResult:
+        return CheckResult.of(self.rows, self.findings, skip_bad_rows=self.settings.on_bad_row == "skip")
+
+    def check_rows(self) -> bool:
+        """All that needs no weights. False if there is nothing to go on with."""
+        with self._collecting():
+            self._check_rows()
+            return True
+        return False
+
+    def check_model(self, whole_step: bool) -> None:
+        with self._collecting():
+            self._check_model(whole_step)
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.findings += error.findings
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self.loading_seconds += perf_counter() - started
+
+    def _check_rows(self) -> None:
+        settings = self.settings
+        if not settings.data_path:
+            raise InputError(Finding("missing-setting", "No data was named.", "Add --data_path FILE."))
+        if settings.eval_data_path and settings.eval_fraction:
+            raise InputError(
+                Finding("conflicting-settings", "eval_data_path and eval_fraction are both set.", "Keep one.")
+            )
+        with self._loading():
+            kind = task_class(settings)
+        training = kind.read(settings, settings.data_path)
+        held_out = kind.read(settings, settings.eval_data_path) if settings.eval_data_path else None
+        self.rows = training.count
+        self.findings += training.findings + (held_out.findings if held_out else [])
+        self._require_rows(training.samples)
+
+        with self._loading():
+            self.task = task = kind(settings)
+        prepare_device(settings, task.device)
+        self.training, findings = task.prepare(training.samples)
+        self.findings += findings
+        if held_out:
+            self.held_out, findings = task.prepare(held_out.samples)
+            self.findings += findings
+        self.findings += duplicates(self.training) + leaks(self.training, self.held_out)
+        self._require_rows(self.training)
+
+    def _require_rows(self, rows: Sequence[object]) -> None:
+        if not rows:
+            told = any(finding.severity == "error" and finding.row is None for finding in self.findings)
+            nothing = Finding(
+                "no-rows", "No row is left to train on.", "Correct the rows, or name other data."
+            )
+            raise InputError(*([] if told else [nothing]))
+
+    def _check_model(self, whole_step: bool) -> None:
+        task, settings = self.task, self.settings
+        assert task is not None
+        with self._loading():
+            task.load(training=True)
+        findings = task.check_model([*self.training, *self.held_out])
+        self.findings += findings
+        self.training, self.held_out = (
+            without_errors(self.training, findings),
+            without_errors(self.held_out, findings),
+        )
+        self._require_rows(self.training)
+        if settings.eval_fraction:
+            self.training, self.held_out = hold_out(self.training, settings.eval_fraction, settings.seed)
+            if not self.held_out:
+                message = "All rows share their media, so none can be held out."
+                raise InputError(
+                    Finding("nothing-to-hold-out", message, "Use eval_data_path, or drop eval_fraction.")
+                )
+        task.start([*self.training, *self.held_out])
+        self.backend = Backend(task)
+        self.plan = Plan(self.training, settings, self.backend.ranks)
+        findings, self.forecast = try_step(self.backend, self.plan, whole_step)
+        self.findings += findings

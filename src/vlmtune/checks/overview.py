@@ -1,0 +1,65 @@
+"""What the check shows besides findings: what trains, how long rows are, one row, and what it will cost."""
+
+import numpy as np
+from rich.text import Text
+
+from vlmtune.checks.inspection import Inspection
+from vlmtune.console import duration, size
+from vlmtune.findings import printable
+from vlmtune.settings.schema import PARTS, learning_rate_of, tuning_of
+from vlmtune.tasks.base import Task
+from vlmtune.tuning.device import dtype_name
+from vlmtune.tuning.parts import PART_NAMES
+
+LONGEST_PIECE = 400
+
+
+def overview(inspection: Inspection, coloured: bool) -> Text:
+    task, plan, text = inspection.task, inspection.plan, Text()
+    if not task or not plan:
+        return text
+
+    def line(label: str, content: str) -> None:
+        text.append(f"{label:<16}", "bold")
+        text.append(printable(content) + "\n")
+
+    line("Model", f"{task.settings.model_id}, {dtype_name(task.dtype)} on {task.device.type}")
+    for part, description in what_trains(task).items():
+        line(part.capitalize(), description)
+    held_out = f", {len(inspection.held_out):,} held out" if inspection.held_out else ""
+    line("Rows", f"{len(plan.examples):,} in {plan.total_steps:,} steps of {plan.step_rows}{held_out}")
+    lengths = np.percentile(
+        [example.tokens for example in plan.examples], [0, 50, 90, 99, 100], method="nearest"
+    )
+    line("Tokens a row", "shortest {}, median {}, 90% {}, 99% {}, longest {}".format(*lengths))
+    if forecast := inspection.forecast:
+        line(
+            "Expected",
+            f"about {duration(forecast.seconds)} of training, {size(forecast.peak_bytes)} of memory",
+        )
+
+    example = next((example for example in plan.examples if example.media), plan.examples[0])
+    if pieces := task.preview(example):
+        line(
+            f"Row {example.sample.row}", f"supervised tokens are {'green' if coloured else 'in ⟦brackets⟧'}:"
+        )
+        for piece, supervised in pieces:
+            if len(piece) > LONGEST_PIECE:
+                piece = f"{piece[: LONGEST_PIECE // 2]} … {piece[-LONGEST_PIECE // 2 :]}"
+            marked = f"⟦{piece}⟧" if supervised and not coloured else piece
+            text.append(printable(marked), "bold green underline" if supervised else "dim")
+    text.rstrip()
+    return text
+
+
+def what_trains(task: Task) -> dict[str, str]:
+    descriptions = {}
+    for part in PARTS:
+        weights = [weight for name, weight in task.model.named_parameters() if task.part_of(name) == part]
+        if count := sum(weight.numel() for weight in weights if weight.requires_grad):
+            how = {"lora": "LoRA", "full": "full tuning"}[tuning_of(task.settings, part)]
+            rate = learning_rate_of(task.settings, part)
+            descriptions[PART_NAMES[part]] = f"{how}, {count:,} trained weights, learning rate {rate:g}"
+        elif weights:
+            descriptions[PART_NAMES[part]] = "frozen"
+    return descriptions

@@ -1,0 +1,147 @@
+"""What each command does with its arguments. Each returns the exit code."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from vlmtune import api
+from vlmtune.cli.flags import given_settings
+from vlmtune.console import console, duration, say
+from vlmtune.finding_text import findings_text
+from vlmtune.findings import Finding, InputError, printable
+from vlmtune.results import CheckResult, TrainResult
+from vlmtune.settings.run_file import RUN_FILE, gather_settings
+
+output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _write(path: str | Path, text: str) -> None:
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        message = f"{path} cannot be written: {error.strerror}."
+        raise InputError(Finding("folder-unwritable", message, "Name another file.")) from None
+
+
+def _show_scores(columns: dict[str, dict[str, float] | None]) -> None:
+    scored = {title: scores for title, scores in columns.items() if scores}
+    table = Table("held out", box=None, pad_edge=False)
+    for title in scored:
+        table.add_column(title, justify="right")
+    for name in list(scored.values())[-1]:
+        cell = "{:.4f}" if name == "loss" else "{:.1%}"
+        table.add_row(printable(name), *(cell.format(s[name]) if name in s else "" for s in scored.values()))
+    output.print(table)
+
+
+def _show_run(result: TrainResult) -> int:
+    if result.after:
+        _show_scores({"before": result.before, "after": result.after})
+    trained = f"Trained {result.steps} steps in {duration(result.train_seconds)}."
+    output.print(printable(f"{trained} The run is in {result.output_dir}"))
+    return 0
+
+
+def train(arguments: Namespace) -> int:
+    return _show_run(api.train(arguments.file, **given_settings(arguments)))
+
+
+def demo(arguments: Namespace) -> int:
+    from vlmtune.demo.run import run_demo
+
+    return _show_run(run_demo(given_settings(arguments)))
+
+
+def check(arguments: Namespace) -> int:
+    try:
+        settings = gather_settings(arguments.file, given_settings(arguments))
+    except InputError as error:
+        console.print(findings_text(error.findings))
+        result = CheckResult.of(0, error.findings)
+    else:
+        from vlmtune.workflows import checking
+
+        result = checking.check(settings, output)
+    if arguments.json:
+        _write(arguments.json, json.dumps(result.to_dict(), indent=2) + "\n")
+    return 0 if result.ok else 2
+
+
+def convert(arguments: Namespace) -> int:
+    from vlmtune.data.export import to_record
+    from vlmtune.data.reading import read_samples
+    from vlmtune.settings.read_options import read_options
+
+    settings = gather_settings(None, given_settings(arguments) | {"data_path": arguments.data})
+    reading = read_samples(settings.data_path, read_options(settings))
+    for sample in reading.samples:
+        sys.stdout.buffer.write(_json_line(to_record(sample, arguments.to)).encode())
+    sys.stdout.flush()
+    if reading.findings:
+        console.print(findings_text(reading.findings))
+    return 0 if CheckResult.of(reading.rows, reading.findings, settings.on_bad_row == "skip").ok else 2
+
+
+def _json_line(record: dict[str, Any]) -> str:
+    """Readable where that is safe, and escaped where a character could command a terminal."""
+    line = json.dumps(record, ensure_ascii=False)
+    return (line if printable(line) == line else json.dumps(record)) + "\n"
+
+
+def evaluate(arguments: Namespace) -> int:
+    result = api.evaluate(arguments.run, base=not arguments.no_base, **given_settings(arguments))
+    _show_scores({"base": result.base, "tuned" if result.base else "score": result.scores})
+    if arguments.json:
+        values = {
+            "rows": result.rows,
+            **result.scores,
+            "base": result.base,
+            "predictions": result.predictions,
+        }
+        _write(arguments.json, json.dumps(values, indent=2) + "\n")
+    is_run = Path(arguments.run, RUN_FILE).is_file()
+    predictions = arguments.predictions or Path(arguments.run if is_run else "", "eval_predictions.jsonl")
+    _write(predictions, "".join(map(_json_line, result.predictions)))
+    say(f"The answers to {result.rows} rows are in {predictions}")
+    return 0
+
+
+def predict(arguments: Namespace) -> int:
+    options = given_settings(arguments) | {"output_video": arguments.output_video}
+    print(
+        printable(api.predict(arguments.run, arguments.prompt, arguments.image, arguments.video, **options))
+    )
+    return 0
+
+
+def merge(arguments: Namespace) -> int:
+    settings = given_settings(arguments)
+    if "output_dir" not in settings:
+        raise InputError(
+            Finding("missing-setting", "No folder was named for the model.", "Add --output_dir FOLDER.")
+        )
+    print(printable(str(api.merge(arguments.run, settings.pop("output_dir"), **settings))))
+    return 0
+
+
+def models(arguments: Namespace) -> int:
+    from vlmtune.families.listing import COLUMNS, family_rows
+    from vlmtune.settings.model_aliases import MODEL_ALIASES
+
+    families, aliases = (
+        Table(*COLUMNS, box=None, pad_edge=False),
+        Table("Alias", "Model", box=None, pad_edge=False),
+    )
+    for row in family_rows():
+        families.add_row(*row)
+    for alias, name in MODEL_ALIASES.items():
+        aliases.add_row(alias, name)
+    wide = output if output.is_terminal else Console(width=200, markup=False, highlight=False)
+    wide.print(families, "", aliases)
+    return 0

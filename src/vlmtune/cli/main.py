@@ -1,0 +1,52 @@
+"""The command line: exit code 0 when done, 1 when a run failed, 2 when nothing was started."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from vlmtune.cli import commands
+from vlmtune.cli.flags import refuse_unknown, with_underscores
+from vlmtune.cli.parser import build_parser
+from vlmtune.console import console, say
+from vlmtune.finding_text import findings_text
+from vlmtune.findings import InputError, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["doctor"]:
+        from vlmtune.diagnosis import command
+
+        return command.main(arguments[1:])
+    try:
+        return _run(arguments)
+    except InputError as error:
+        console.print(findings_text(error.findings))
+        if any(finding.row and finding.severity == "error" for finding in error.findings):
+            say("Nothing was started. Correct those rows, or go on without them: --on_bad_row skip")
+        return 2
+    except RunError as error:
+        say(str(error), "red")
+        return 1
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 1
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _run(arguments: list[str]) -> int:
+    parser = build_parser()
+    # Older launchers put the rank before the command.
+    arguments = [each for each in with_underscores(arguments) if not each.startswith("--local_rank=")]
+    parsed, leftovers = parser.parse_known_args(arguments)
+    refuse_unknown(leftovers, [name for name in vars(parsed) if ":" not in name])
+    if parsed.version:
+        print(version("vlmtune"))
+        return 0
+    if not parsed.command:
+        parser.print_help()
+        return 2
+    return getattr(commands, "evaluate" if parsed.command == "eval" else parsed.command)(parsed)

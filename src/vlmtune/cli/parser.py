@@ -1,0 +1,67 @@
+"""The commands and their arguments."""
+
+from vlmtune.cli.flags import Parser, add_settings
+
+READING = ("image_folder", "video_folder", "system_prompt", "user_key", "assistant_key", "columns")
+READING_FILES = (*READING, "dataset_split", "encoding", "allow_urls", "on_bad_row")
+RUNNING = ("model_id", "dtype", "device", "max_image_size", "num_frames", "fps", "max_new_tokens")
+RUN_HELP = "a run folder, a checkpoint, an adapter or a model"
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="vlmtune", description="Fine-tune vision-language models on your images and videos.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", parser_class=Parser)
+
+    def command(name: str, job: str, usage: str | None = None) -> Parser:
+        return commands.add_parser(name, help=job, description=job, usage=usage and f"vlmtune {name} {usage}")
+
+    demo = command("demo", "A whole run on data that it draws, with scores before and after.", "[flags]")
+    add_settings(demo, ("task", "output_dir"))
+
+    train = command("train", "Check every row, then train.", "[run.yaml] [flags]")
+    check = command("check", "The check alone. Takes train's flags.", "[run.yaml] [flags] [--json F]")
+    check.add_argument("--json", metavar="F", help="write the findings to this file")
+    for each in (train, check):
+        each.add_argument("file", nargs="?", metavar="run.yaml", help="settings, which flags override")
+        add_settings(each)
+
+    convert = command("convert", "Print the rows as they were understood, as JSON Lines.", "DATA... [flags]")
+    convert.add_argument("data", nargs="+", metavar="DATA")
+    convert.add_argument(
+        "--to", choices=("messages", "llava"), default="messages", help="the layout to print"
+    )
+    add_settings(convert, READING_FILES)
+
+    evaluate = command(
+        "eval", "Generate answers and score them, beside the base model's.", "RUN --data_path F [flags]"
+    )
+    evaluate.add_argument("run", metavar="RUN", help=RUN_HELP)
+    evaluate.add_argument("--json", metavar="F", help="write the scores and answers to this file")
+    evaluate.add_argument(
+        "--predictions", metavar="F", help="where answers go; by default eval_predictions.jsonl"
+    )
+    evaluate.add_argument("--no_base", action="store_true", help="do not score the base model")
+    add_settings(evaluate, ("data_path", *READING_FILES, *RUNNING, "per_device_eval_batch_size"))
+
+    predict = command("predict", "One answer.", "RUN --prompt TEXT [--image F]... [--video F]... [flags]")
+    predict.add_argument("run", metavar="RUN", help=RUN_HELP)
+    predict.add_argument(
+        "--prompt", required=True, metavar="TEXT", help="<image> and <video> mark where media stand"
+    )
+    predict.add_argument("--image", action="extend", nargs="+", default=[], metavar="F")
+    predict.add_argument("--video", action="extend", nargs="+", default=[], metavar="F")
+    predict.add_argument(
+        "--output_video", metavar="F", help="for grounding: write the video with the box drawn in"
+    )
+    add_settings(predict, (*RUNNING, "system_prompt"))
+
+    merge = command(
+        "merge", "Write a standalone model, verified by reloading it.", "RUN --output_dir D [flags]"
+    )
+    merge.add_argument("run", metavar="RUN", help=RUN_HELP)
+    add_settings(merge, ("output_dir", "overwrite_output_dir", "model_id", "dtype"))
+
+    command("doctor", "Run any PyTorch script, and name the line that broke it.")
+    command("models", "List the supported models, and how each was verified.")
+    return parser

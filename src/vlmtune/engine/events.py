@@ -1,0 +1,30 @@
+"""The event log, metrics.jsonl, and those who follow it."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vlmtune.engine.run_folder import METRICS, RunFolder
+
+Event = dict[str, Any]
+Follower = Callable[[Event], None]
+
+
+class EventLog:
+    def __init__(self, folder: RunFolder, kept_lines: int, followers: Sequence[Follower]) -> None:
+        """Lines after `kept_lines` are from steps that a resumed run is about to repeat."""
+        self.folder, self.followers = folder, followers
+        self.path = folder.path / METRICS
+        kept = self.path.read_text().splitlines(keepends=True)[:kept_lines] if self.path.exists() else []
+        folder.write_text(METRICS, "".join(kept))
+        self.lines = len(kept)
+
+    def write(self, event: Event) -> None:
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps(event) + "\n")
+        except OSError as error:
+            raise self.folder.write_failure(METRICS, error) from error
+        self.lines += 1
+        for follow in self.followers:
+            follow(event)

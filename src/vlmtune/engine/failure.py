@@ -1,0 +1,62 @@
+"""Why a step failed: its rows, and the doctor's report from running it again."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from vlmtune.data.sample import Row
+from vlmtune.diagnosis.session import doctor
+from vlmtune.engine.backend import Backend
+from vlmtune.engine.gradients import NonFinite
+from vlmtune.findings import InputError, RunError
+from vlmtune.media.errors import MediaError
+from vlmtune.tasks.base import Example, Step
+from vlmtune.tuning.device import is_out_of_memory
+
+NON_FINITE_ADVICE = "Lower learning_rate, use bfloat16 or float32 rather than float16, or look at those rows."
+MEMORY_ADVICE = "Lower max_image_size or num_frames, set q_lora, or see `vlmtune check --gpu_memory SIZE`."
+
+
+def name_rows(rows: Sequence[Row]) -> str:
+    files: dict[str, set[int]] = {}
+    for row in rows:
+        files.setdefault(row.file, set()).add(row.row)
+    return "; ".join(
+        f"{file}, row{'s' * (len(numbers) > 1)} {', '.join(map(str, sorted(numbers)))}"
+        for file, numbers in files.items()
+    )
+
+
+def explain_failure(backend: Backend, step: Step, error: BaseException) -> tuple[list[Example], str]:
+    """The rows that fail when run alone, or else all the step's; and the cause, with advice."""
+    examples = list(backend.own_rows(step.examples))
+    if is_out_of_memory(error):
+        return examples, f"it ran out of memory in the smallest pieces possible. {MEMORY_ADVICE}"
+    guilty = [example for example in examples if _fails(backend, [example], step)] or examples
+    if isinstance(error, MediaError | InputError | RunError):
+        return guilty, str(error)
+    cause = (
+        f"{error}. {NON_FINITE_ADVICE}"
+        if isinstance(error, NonFinite)
+        else f"{type(error).__name__}: {error}"
+    )
+    with suppress(Exception), doctor(quiet=True) as visit:
+        _run(backend, guilty[:1] if len(guilty) < len(examples) else guilty, step)
+    backend.discard_gradients()
+    return guilty, f"{cause}\n{visit.report}" if visit.report else cause
+
+
+def _run(backend: Backend, examples: Sequence[Example], step: Step) -> bool:
+    backend.discard_gradients()
+    losses = [
+        backend.backward(backend.task.collate(rows, step), 1.0) for rows in backend.task.passes(examples)
+    ]
+    return bool(torch.stack(losses).isfinite().all() and backend.gradient_norm(1.0).isfinite())
+
+
+def _fails(backend: Backend, examples: Sequence[Example], step: Step) -> bool:
+    try:
+        return not _run(backend, examples, step)
+    except Exception:
+        return True

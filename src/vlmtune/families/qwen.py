@@ -1,0 +1,64 @@
+"""Qwen2-VL and its successors: positions in three dimensions, and features for several layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmtune.families.spec import Family, Kind, Seen, Tensors
+
+
+class QwenVL(Family):
+    def limit_image_size(self, processor: Any, config: Any, pixels: int) -> bool:
+        # These processors limit the area, and call it the longest edge.
+        for each in (processor.image_processor, processor.video_processor):
+            smallest = min(each.size["shortest_edge"], pixels**2)
+            each.size = type(each.size)(shortest_edge=smallest, longest_edge=pixels**2)
+        return True
+
+    def feature_arguments(self, model: Any, ids: torch.Tensor, media: Sequence[Seen]) -> dict[str, Any]:
+        layouts = [(medium.slot, medium.layout) for medium in media]
+        return super().feature_arguments(model, ids, media) | _grid_arguments(model.config, ids, layouts)
+
+    def positions(self, model: Any, ids: np.ndarray, layouts: Sequence[tuple[Kind, Tensors]]) -> np.ndarray:
+        row = torch.from_numpy(ids)[None]
+        grid, _ = model.base_model.get_rope_index(row, **_grid_arguments(model.config, row, layouts))
+        return np.concatenate([np.arange(len(ids))[None], grid[:, 0].numpy()])
+
+
+class Qwen3VL(QwenVL):
+    def limit_image_size(self, processor: Any, config: Any, pixels: int) -> bool:
+        # The limit for a video covers all of its frames together, so it says nothing about an edge.
+        video_size = processor.video_processor.size
+        super().limit_image_size(processor, config, pixels)
+        processor.video_processor.size = video_size
+        return True
+
+    def features_of(self, output: Any) -> Tensors:
+        layers = enumerate(output.deepstack_features)
+        return super().features_of(output) | {f"deepstack.{index}": torch.cat(each) for index, each in layers}
+
+    def encoder_output(self, features: Sequence[Tensors]) -> Any:
+        output = super().encoder_output(features)
+        layers = range(len(features[0]) - 1)
+        output["deepstack_features"] = [[each[f"deepstack.{index}"] for each in features] for index in layers]
+        return output
+
+
+def _grid_arguments(config: Any, ids: torch.Tensor, layouts: Sequence[tuple[Kind, Tensors]]) -> Tensors:
+    arguments = {"mm_token_type_ids": (ids == config.image_token_id) + 2 * (ids == config.video_token_id)}
+    for kind in {kind for kind, _ in layouts}:
+        grids = [layout[f"{kind}_grid_thw"] for slot, layout in layouts if slot == kind]
+        arguments[f"{kind}_grid_thw"] = torch.cat(grids).to(ids.device, non_blocking=True)
+    return arguments
+
+
+TAKES: tuple[Kind, ...] = ("image", "video")
+TOWER, MERGER = ("model.visual",), "model.visual.merger"
+
+FAMILIES = (
+    QwenVL("Qwen2-VL", ("qwen2_vl",), TAKES, TOWER, (MERGER,)),
+    QwenVL("Qwen2.5-VL", ("qwen2_5_vl",), TAKES, TOWER, (MERGER,)),
+    Qwen3VL("Qwen3-VL", ("qwen3_vl",), TAKES, TOWER, (MERGER, "model.visual.deepstack_merger_list")),
+)

@@ -1,0 +1,33 @@
+"""Which spec serves which model."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from vlmtune.families import gemma, legacy, llava, mllama, phi4, qwen, smolvlm
+from vlmtune.families.spec import GENERIC, TEXT_ONLY, Family
+
+FAMILIES: tuple[Family, ...] = (
+    *llava.FAMILIES,
+    *qwen.FAMILIES,
+    *mllama.FAMILIES,
+    *gemma.FAMILIES,
+    *smolvlm.FAMILIES,
+    *phi4.FAMILIES,
+    *legacy.FAMILIES,
+)
+
+
+def is_image_text_model(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def family_of(config: Any) -> Family:
+    for family in FAMILIES:
+        if config.model_type in family.model_types:
+            return family
+    if not is_image_text_model(config):
+        return TEXT_ONLY
+    has_video = getattr(config, "video_token_id", None) is not None
+    return replace(GENERIC, name=config.model_type, takes=("image", "video") if has_video else ("image",))

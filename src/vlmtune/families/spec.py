@@ -1,0 +1,178 @@
+"""What vlmtune needs to know about a family of models. The defaults fit most stock transformers models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+Kind = Literal["image", "video"]
+Tensors = dict[str, torch.Tensor]
+
+# Config keys under which a model changes its logits after the head.
+LOGIT_TRANSFORMS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "output_multiplier")
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+PROJECTOR_NAMES = ("projector", "connector", "merger", "aligner", "adapter", "resampler", "qformer")
+
+
+@dataclass(frozen=True)
+class Speedups:
+    feature_cache: bool = True
+    packing: bool = True
+    prefix_sharing: bool = True
+    chunked_loss: bool = True
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One medium of a forward pass: the tower's `features`, and the processor's small tensors about it."""
+
+    slot: Kind
+    features: Tensors
+    layout: Tensors
+
+
+@dataclass(frozen=True)
+class Family:
+    """`tower` and `projector` are module paths. The language model is all the rest, but for `unused`."""
+
+    name: str
+    model_types: tuple[str, ...] = ()
+    takes: tuple[Kind, ...] = ("image",)
+    tower: tuple[str, ...] = ()
+    projector: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    speedups: Speedups = field(default_factory=Speedups)
+    real_weights_verified: bool = False
+    # Every picture becomes the same tokens, whatever its size.
+    fixed_image_tokens: bool = False
+    # A picture is processed differently when its row has others.
+    images_interact: bool = False
+    # The model swaps its placeholder ids for valid ones before it looks them up.
+    placeholders_outside_table: bool = False
+    # `generate` accepts what `feature_arguments` returns.
+    generates_from_features: bool = True
+
+    def fitted_to(self, model: Any) -> "Family":
+        """This spec, completed and narrowed by what the model itself shows."""
+        config, speedups = model.config.get_text_config(), self.speedups
+        if any(getattr(config, name, None) not in (None, 1) for name in LOGIT_TRANSFORMS):
+            speedups = replace(speedups, chunked_loss=False)
+        if getattr(config, "attention_chunk_size", None):
+            speedups = replace(speedups, packing=False, prefix_sharing=False)
+        if self.tower or not self.takes:
+            return replace(self, speedups=speedups)
+        tower, projector = _find_vision_parts(model)
+        return replace(self, speedups=speedups, tower=tower, projector=projector)
+
+    def limit_image_size(self, processor: Any, config: Any, pixels: int) -> bool:
+        """Make the processor itself keep to `pixels`, so that serving does too. False if it cannot."""
+        size = dict(getattr(getattr(processor, "image_processor", None), "size", None) or {})
+        if set(size) != {"longest_edge"}:
+            return False
+        processor.image_processor.size = type(processor.image_processor.size)(longest_edge=pixels)
+        return True
+
+    def placeholder_ids(self, config: Any, processor: Any) -> dict[Kind, int]:
+        """The ids whose embeddings the features replace."""
+        ids = {
+            kind: getattr(config, f"{kind}_token_id", getattr(processor, f"{kind}_token_id", None))
+            for kind in self.takes
+        }
+        return {kind: token for kind, token in ids.items() if token is not None}
+
+    def position_limit(self, config: Any) -> int | None:
+        text = config.get_text_config()
+        limit, rope = (
+            getattr(text, "max_position_embeddings", None),
+            getattr(text, "rope_parameters", None) or {},
+        )
+        stretched = rope.get("rope_type") in ("linear", "dynamic", "yarn")
+        return int(limit * rope.get("factor", 1)) if limit and stretched else limit
+
+    def pass_kind(self, config: Any, length: int) -> int:
+        """Rows of different kinds never share a pass: longrope takes its factors from the longest row there."""
+        rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        return int(rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"])
+
+    def process(self, processor: Any, kind: Kind, alone: bool, **medium: Any) -> dict[str, Any]:
+        """The processor's output for one medium, with its expansion under `text_replacement_offsets`."""
+        marker = getattr(processor, f"{kind}_token")
+        return dict(
+            processor(text=[marker], return_tensors="pt", return_text_replacement_offsets=True, **medium)
+        )
+
+    def encode(self, model: Any, inputs: Tensors) -> Tensors:
+        """One medium's features, after the projector: [tokens, width] under any names."""
+        kind = "video" if "pixel_values_videos" in inputs else "image"
+        return self.features_of(getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True))
+
+    def features_of(self, output: Any) -> Tensors:
+        # The name records whether forward expects a list of tensors back, or one tensor.
+        pooled = output.pooler_output
+        if isinstance(pooled, torch.Tensor):
+            return {"stacked": pooled.flatten(0, -2)}
+        return {"listed": torch.cat([tensor.flatten(0, -2) for tensor in pooled])}
+
+    def feature_count(self, features: Tensors) -> int | None:
+        """How many placeholders these features fill, or None if they fill none."""
+        return len(features["stacked"] if "stacked" in features else features["listed"])
+
+    def feature_arguments(self, model: Any, ids: torch.Tensor, media: Sequence[Seen]) -> dict[str, Any]:
+        """Arguments of forward for `ids` [rows, tokens], whose `media` have been through the tower."""
+        outputs = {
+            slot: self.encoder_output([medium.features for medium in media if medium.slot == slot])
+            for slot in {medium.slot for medium in media}
+        }
+        return {"input_ids": ids, "mm_encoder_outputs": outputs} if media else {"input_ids": ids}
+
+    def encoder_output(self, features: Sequence[Tensors]) -> Any:
+        if "listed" in features[0]:
+            return BaseModelOutputWithPooling(pooler_output=[each["listed"] for each in features])
+        return BaseModelOutputWithPooling(
+            pooler_output=torch.cat([each["stacked"] for each in features])[None]
+        )
+
+    def positions(self, model: Any, ids: np.ndarray, layouts: Sequence[tuple[Kind, Tensors]]) -> np.ndarray:
+        """The position ids of one row alone: [tokens], or [axes, tokens]."""
+        return np.arange(len(ids))
+
+    def two_way_spans(self, config: Any, ids: np.ndarray, answers: Sequence[range]) -> np.ndarray | None:
+        """For each token 0, or a number that it shares with the neighbours that it sees in both directions."""
+        return None
+
+    def span_arguments(self, spans: torch.Tensor) -> dict[str, Any]:
+        """How a padded forward is told of those spans, if the processor's output does not tell it."""
+        return {}
+
+
+def _find_vision_parts(model: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    encoder, decoder = model.get_encoder(modality="image"), model.get_decoder()
+    paths = {module: path for path, module in model.named_modules()}
+    tower = (paths[encoder],) if encoder not in (model, model.base_model) else ()
+    language = (paths[decoder], paths[model.get_output_embeddings()], paths[model.get_input_embeddings()])
+    beside = [
+        paths[child]
+        for child in model.base_model.children()
+        if not any(f"{path}.".startswith(f"{paths[child]}.") for path in (*tower, *language))
+        and "audio" not in paths[child]
+        and decoder is not model.base_model
+    ]
+    inside = [
+        f"{path}.{name}"
+        for path in tower
+        for name, _ in encoder.named_children()
+        if any(word in name for word in PROJECTOR_NAMES)
+    ]
+    return tower, (*beside, *inside)
+
+
+def runs_of(mask: np.ndarray) -> np.ndarray:
+    """Number the runs of True from 1, and give 0 elsewhere."""
+    return np.cumsum(mask & ~np.concatenate([[False], mask[:-1]])) * mask
+
+
+GENERIC = Family("Any other image-text model")
+TEXT_ONLY = Family("Text-only causal models", takes=(), real_weights_verified=True)

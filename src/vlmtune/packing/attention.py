@@ -1,0 +1,169 @@
+"""Attention over a pack, registered with transformers under a name of its own."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from vlmtune.packing.layout import PackLayout
+from vlmtune.tuning.device import moved
+
+PACKED = "vlmtune_packed"
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    pack_layout: PackLayout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Inputs are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    plain = pack_layout.spans is None and alibi_slopes is None and not dropout
+    if plain and _has_varlen_kernel(query, value):
+        return _in_one_call(query, key, value, pack_layout, scaling, window), None
+
+    sizes = [block.stop - block.start for block in pack_layout.blocks]
+    pieces = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
+    masks = _masks(pack_layout, window, alibi_slopes, query)
+    outputs = []
+    for (q, k, v), earlier, mask in zip(pieces, _earlier(pack_layout, query.device), masks, strict=True):
+        if earlier is not None:
+            k = torch.cat([key.index_select(2, earlier), k], 2)
+            v = torch.cat([value.index_select(2, earlier), v], 2)
+        outputs.append(_attend(q, k, v, mask, dropout, scaling).transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+def _configured_window(module: Any) -> int | None:
+    config = getattr(module, "config", None)
+    return None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+
+
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    groups = q.shape[1] // k.shape[1]
+    if groups > 1 and q.device.type != "cpu":
+        # With a mask, grouped heads would send CUDA to its slowest kernel.
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return moved(torch.from_numpy(array), device)
+
+
+def _earlier(layout: PackLayout, device: torch.device) -> list[torch.Tensor | None]:
+    if "earlier" not in layout.made:
+        layout.made["earlier"] = [
+            _to_device(b.earlier, device) if len(b.earlier) else None for b in layout.blocks
+        ]
+    return layout.made["earlier"]
+
+
+def _masks(
+    layout: PackLayout, window: int | None, slopes: torch.Tensor | None, like: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """For each block an additive mask, or None where it is the causal triangle."""
+    name = ("masks", window, like.dtype)
+    if name not in layout.made:
+        masks: list[torch.Tensor | None] = []
+        for block in layout.blocks:
+            if slopes is None and layout.is_causal(block, window):
+                masks.append(None)
+                continue
+            visible = _to_device(layout.visible(block, window), like.device)
+            bias = torch.zeros((1, 1, 1), device=like.device)
+            if slopes is not None:
+                bias = -slopes.float()[:, None, None] * _to_device(
+                    np.abs(layout.distance(block)), like.device
+                )
+            masks.append(torch.where(visible, bias, -torch.inf).to(like.dtype)[None])
+        layout.made[name] = masks
+    return layout.made[name]
+
+
+def _has_varlen_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and width == value.shape[-1]
+        and width <= 192
+        and width % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def varlen_indices(layout: PackLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each branch as one sequence whose queries are its last tokens: key indices, query and key boundaries."""
+    branches = [branch for branch in layout.tree.branches if len(branch.own)]
+    queries = np.cumsum([0, *(len(branch.own) for branch in branches)], dtype=np.int32)
+    keys = np.cumsum([0, *(len(branch.path) for branch in branches)], dtype=np.int32)
+    return np.concatenate([branch.path for branch in branches]), queries, keys
+
+
+def _in_one_call(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: PackLayout,
+    scale: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    if "varlen" not in layout.made:
+        layout.made["varlen"] = [_to_device(array, query.device) for array in varlen_indices(layout)]
+    paths, query_bounds, key_bounds = layout.made["varlen"]
+    assert paths is not None and query_bounds is not None
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if len(paths) != len(k):
+        k, v = k.index_select(0, paths), v.index_select(0, paths)
+    longest = int(layout.positions.max()) + 1
+    reach = (-1 if window is None else window - 1, 0)
+    output: Any = varlen_attn(
+        q, k, v, query_bounds, key_bounds, longest, longest, scale=scale, window_size=reach, enable_gqa=True
+    )
+    return output[None]
+
+
+AttentionInterface.register(PACKED, packed_attention)
+
+
+class AttentionSwitch:
+    """Moves a language model between its own attention and the packed one. The tower keeps its own."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.section = "text_config" if "text_config" in model.config.sub_configs else ""
+        self.own = self.current = _implementation(model.config.get_text_config())
+
+    def use_packed(self, packed: bool) -> None:
+        wanted = PACKED if packed else self.own
+        if wanted != self.current:
+            self.model.set_attn_implementation({self.section: wanted})
+            self.current = wanted
+        if _implementation(self.model.config.get_text_config()) != wanted:
+            raise RuntimeError("the model does not take attention functions")
+
+
+def _implementation(config: Any) -> str:
+    return config._attn_implementation  # transformers has a public setter but no getter

@@ -1,0 +1,80 @@
+"""Who attends to whom in a pack, as a few small blocks rather than one dense mask."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from vlmtune.packing.tree import Branch, Tree
+
+# Neighbouring short branches are served by one masked call, since each call has a fixed cost.
+MERGED_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class Block:
+    """Queries `start` to `stop` attend to those same tokens and to the `earlier` ones that they share."""
+
+    start: int
+    stop: int
+    earlier: np.ndarray
+    one_row: bool
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.concatenate([self.earlier, np.arange(self.start, self.stop)])
+
+
+@dataclass
+class PackLayout:
+    """`positions` count each token's place in its own row. Tokens with equal positive `spans` see each other."""
+
+    tree: Tree
+    positions: np.ndarray
+    spans: np.ndarray | None = None
+    blocks: list[Block] = field(init=False)
+    # Masks and indices on the device, made for the first layer and reused by the others.
+    made: dict[object, list[torch.Tensor | None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        groups: list[list[Branch]] = []
+        for branch in self.tree.branches:
+            if not len(branch.own):
+                continue
+            if groups and branch.own[-1] - groups[-1][0].own[0] < MERGED_QUERIES:
+                groups[-1].append(branch)
+            else:
+                groups.append([branch])
+        self.blocks = [_block(group) for group in groups]
+
+    def is_causal(self, block: Block, window: int | None) -> bool:
+        """Whether the ordinary triangle is this block's whole mask."""
+        two_way = self.spans is not None and self.spans[block.start : block.stop].any()
+        windowed = window is not None and block.stop - block.start > window
+        return block.one_row and not len(block.earlier) and not two_way and not windowed
+
+    def visible(self, block: Block, window: int | None) -> np.ndarray:
+        queries, keys = np.arange(block.start, block.stop)[:, None], block.keys
+        visible = (keys <= queries) & (queries < self.tree.reach[keys])
+        if self.spans is not None:
+            visible |= (self.spans[queries] == self.spans[keys]) & (self.spans[keys] > 0)
+        if window is not None:
+            visible &= self.distance(block) < window
+        return visible
+
+    def distance(self, block: Block) -> np.ndarray:
+        return self.positions[block.start : block.stop, None] - self.positions[block.keys]
+
+
+def _block(branches: list[Branch]) -> Block:
+    start, stop = int(branches[0].own[0]), int(branches[-1].own[-1]) + 1
+    earlier = np.unique(np.concatenate([branch.path[branch.path < start] for branch in branches]))
+    return Block(start, stop, earlier, one_row=len(branches) == 1)
+
+
+def number_spans(tree: Tree, spans: list[np.ndarray]) -> np.ndarray:
+    """Rows' own span numbers, made distinct across the pack."""
+    offsets = np.cumsum([0, *(row.max(initial=0) for row in spans)])
+    return tree.gather(
+        [np.where(row > 0, row + offset, 0) for row, offset in zip(spans, offsets, strict=False)]
+    )

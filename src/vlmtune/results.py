@@ -1,0 +1,58 @@
+"""What the Python interface returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlmtune.findings import Finding
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """`rows` counts the training data's records. `ok` says whether `train` would start."""
+
+    rows: int
+    findings: list[Finding]
+    ok: bool
+
+    @classmethod
+    def of(cls, rows: int, findings: Sequence[Finding], skip_bad_rows: bool = False) -> "CheckResult":
+        ordered = sorted(
+            dict.fromkeys(findings), key=lambda each: (each.row is not None, each.file or "", each.row or 0)
+        )
+        ok = not any(each.severity == "error" and not (skip_bad_rows and each.row) for each in ordered)
+        return cls(rows, ordered, ok)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = ("code", "severity", "file", "row", "message", "fix")
+        return {
+            "rows": self.rows,
+            "findings": [{name: getattr(f, name) for name in fields} for f in self.findings],
+        }
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """`before` and `after` are the held-out scores, or None if nothing was held out."""
+
+    output_dir: Path
+    steps: int
+    train_seconds: float
+    rows_skipped: int
+    before: dict[str, float] | None
+    after: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """`base` holds the scores of the model that the run started from, if there is one."""
+
+    rows: int
+    scores: dict[str, float]
+    base: dict[str, float] | None
+    predictions: list[dict[str, Any]]
+
+
+def bad_rows(findings: Sequence[Finding]) -> int:
+    return len({(each.file, each.row) for each in findings if each.severity == "error" and each.row})

@@ -1,0 +1,237 @@
+"""The chat task: answer questions about pictures and videos."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmtune.console import notice, progress
+from vlmtune.data.marks import prompt_sample
+from vlmtune.data.reading import read_samples
+from vlmtune.data.sample import IMAGE_MARK, Sample, Turn
+from vlmtune.families.registry import family_of
+from vlmtune.findings import Finding, InputError
+from vlmtune.media.sources import ImageSource
+from vlmtune.media.survey import survey
+from vlmtune.media.videos import FrameSampling
+from vlmtune.packing.tree import cut_into_passes
+from vlmtune.settings.read_options import read_options
+from vlmtune.settings.schema import Settings
+from vlmtune.tasks.base import Prediction, Rows, Step, Task
+from vlmtune.tasks.chat import model_check, self_test
+from vlmtune.tasks.chat.augmentation import random_crop
+from vlmtune.tasks.chat.batches import Batch, Collator, padding_groups
+from vlmtune.tasks.chat.encoding import Encoder
+from vlmtune.tasks.chat.generation import generate_answers, stop_tokens
+from vlmtune.tasks.chat.loss_module import ChatLoss
+from vlmtune.tasks.chat.media_inputs import MediaInputs, gradient_picture
+from vlmtune.tasks.chat.pass_budget import PassBudget
+from vlmtune.tasks.chat.scores import score_answers
+from vlmtune.tasks.chat.strands import IGNORED, ChatExample, Medium, Strand
+from vlmtune.tasks.chat.template import ChatTemplate, RowProblem
+from vlmtune.tasks.chat.tower import Tower
+from vlmtune.tuning import parts
+from vlmtune.tuning.loading import load_config, load_processor, model_source
+from vlmtune.tuning.tuned_model import TunedModel, load_for_inference, load_for_training
+
+ROWS_ENCODED_AT_ONCE = 1000
+PREDICTED_TOKENS = 512
+
+
+class ChatTask(Task):
+    module: ChatLoss
+
+    def __init__(self, settings: Settings, run_folder: str | None = None) -> None:
+        super().__init__(settings, run_folder)
+        source = model_source(settings)
+        self.config = load_config(source, settings.config_overrides)
+        self.family = family_of(self.config)
+        self.processor = load_processor(run_folder or source, self.config, settings)
+        self.sampling = FrameSampling(settings.num_frames, settings.fps)
+        self.inputs = MediaInputs(self.processor, self.config, self.family, self.sampling)
+        self.template = ChatTemplate(self.processor, takes_media=bool(self.family.takes))
+        self.encoder = Encoder(self.template, self.inputs, self.family, settings)
+        self.fast = settings.fast
+        self.for_training = False
+
+    @classmethod
+    def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:
+        reading = read_samples(paths, read_options(settings))
+        return Rows(reading.samples, reading.findings, reading.rows)
+
+    def prepare(self, samples: Sequence[Sample]) -> tuple[list[ChatExample], list[Finding]]:
+        sources = dict.fromkeys(source for sample in samples for source in sample.media)
+        with progress("Opening media", len(sources)) as advance:
+            surveyed = survey(sources, self.sampling, advance)
+        examples, findings = [], []
+        with progress("Encoding rows", len(samples)) as advance:
+            for start in range(0, len(samples), ROWS_ENCODED_AT_ONCE):
+                chunk = samples[start : start + ROWS_ENCODED_AT_ONCE]
+                encoded, found = self.encoder.encode(chunk, surveyed)
+                examples += encoded
+                findings += found
+                advance(len(chunk))
+        return examples, findings
+
+    def load(self, training: bool) -> None:
+        load = load_for_training if training else load_for_inference
+        self.adopt(load(self.settings, self.config, self.device, self.dtype), training)
+
+    def adopt(self, tuned: TunedModel, training: bool) -> None:
+        self.tuned, self.for_training = tuned, training
+        self.model, self.family, self.saved_names = tuned.model, tuned.family, tuned.saved_names
+        self.tower = Tower(self.model, self.family, self.inputs, self.device, self.clock, self.work)
+        self.collator = Collator(self.model, self.family, self.encoder, self.tower)
+        self.module = ChatLoss(self.model, self.family, self.tower, self.autocast)
+        self.set_training(False)
+
+    def autocast(self) -> torch.autocast:
+        # Only training holds weights of two precisions. Without autocast, inference equals stock transformers'.
+        return super().autocast() if self.for_training else torch.autocast(self.device.type, enabled=False)
+
+    def check_model(self, examples: Sequence[ChatExample]) -> list[Finding]:
+        findings = model_check.check_tokens(self.tower, examples)
+        try:
+            findings += model_check.check_placeholders(self.tower, examples, self.autocast)
+        except (AttributeError, TypeError) as error:
+            self._use_plain_path(f"its tower cannot be run apart: {error}")
+        return self.template.warnings + findings
+
+    def start(self, examples: Sequence[ChatExample]) -> None:
+        strands = [strand for example in examples for strand in example.strands]
+        if self.fast:
+            chosen = self_test.telling_strands(strands)
+            kind = self.family.pass_kind(self.config, chosen[0].length)
+            chosen = [each for each in chosen if self.family.pass_kind(self.config, each.length) == kind]
+            if fault := self_test.fast_path_fault(self.module, self.collator, chosen, self.dtype):
+                self._use_plain_path(fault)
+        if self.fast and self.family.speedups.feature_cache and not self.settings.augment:
+            self.tower.open_cache(self.settings.feature_cache_size, self.dtype, self.for_training)
+        self.caches_features = self.tower.cache is not None
+        self.budget = PassBudget(self, self.family, [strand.length for strand in strands], self.fast)
+        self.work.clear()
+
+    def _use_plain_path(self, reason: str) -> None:
+        if self.fast:
+            notice(
+                f"The fast path does not match the plain one for this model ({reason}). Using the plain one."
+            )
+        self.fast = False
+
+    def part_of(self, parameter: str) -> str | None:
+        return parts.part_of(self.family, parameter)
+
+    def set_training(self, training: bool) -> None:
+        self.module.train(training)
+        parts.set_training_mode(self.model, self.family, self.settings, training)
+
+    def passes(self, examples: Sequence[ChatExample]) -> list[list[ChatExample]]:
+        # A row of several strands is cut into rows of one, which may then go to different passes.
+        pieces = [example.with_strand(strand) for example in examples for strand in example.strands]
+        kinds: dict[int, list[ChatExample]] = {}
+        for piece in pieces:
+            kinds.setdefault(self.family.pass_kind(self.config, piece.tokens), []).append(piece)
+        return [
+            [alike[index] for index in group]
+            for alike in kinds.values()
+            for group in self._groups([piece.strands[0] for piece in alike])
+        ]
+
+    def _groups(self, strands: Sequence[Strand]) -> list[list[int]]:
+        if not self.fast:
+            return padding_groups(strands, self.budget.rows, self.family)
+        if not self.family.speedups.packing:
+            return [[index] for index in range(len(strands))]
+        keys = [self.collator.keys(strand) for strand in strands]
+        return cut_into_passes(keys, self.budget.tokens, self.family.speedups.prefix_sharing)
+
+    def collate(self, examples: Sequence[ChatExample], step: Step) -> Batch:
+        def repaint(medium: Medium) -> Any:
+            if self.settings.augment and step.is_training:
+                return random_crop(self.inputs.pixels(medium), medium, self.settings.seed, step.number)
+            return None
+
+        strands = [strand for example in examples for strand in example.strands]
+        batch = (self.collator.packed if self.fast else self.collator.padded)(strands, repaint)
+        if "supervised" not in step.notes:
+            step.notes["supervised"] = sum(s.supervised for example in step.examples for s in example.strands)
+        batch.weight = 1 / step.notes["supervised"]
+        return batch
+
+    def use_less_memory(self) -> bool:
+        return self.budget.shrink()
+
+    def generate(self, examples: Sequence[ChatExample]) -> list[Prediction]:
+        """Every assistant turn is answered, after the true turns before it."""
+        prompts: list[Strand] = []
+        for example in examples:
+            last = example.strands[-1]
+            turns = [index for index in range(last.turns) if last.sample.turns[index].role == "assistant"]
+            answered = turns[: sum(len(strand.answers) for strand in example.strands)]
+            prompts += [self.encoder.prompt(last.sample, index, last.media) for index in answered]
+        truths = [prompt.sample.turns[prompt.turns].text for prompt in prompts]
+        lengths = [len(self.encoder.tokenizer.encode(truth, add_special_tokens=False)) for truth in truths]
+        answers = self._answer(
+            prompts, [self.settings.max_new_tokens or 2 * length + 16 for length in lengths]
+        )
+        return [
+            Prediction(prompt.sample, prompt.sample.turns[prompt.turns - 1].text, truth, answer)
+            for prompt, truth, answer in zip(prompts, truths, answers, strict=True)
+        ]
+
+    def _answer(self, prompts: Sequence[Strand], limits: Sequence[int]) -> list[str]:
+        size = self.settings.per_device_eval_batch_size
+        return generate_answers(self.module, self.collator, prompts, limits, size, self.fast)
+
+    def score(self, predictions: Sequence[Prediction]) -> dict[str, float]:
+        return score_answers([each.answer for each in predictions], [each.truth for each in predictions])
+
+    def predict(self, prompt: str, images: Sequence[str], videos: Sequence[str], **options: Any) -> str:
+        if options:
+            message = f"{', '.join(options)} is not an option of a chat model's predict."
+            raise InputError(Finding("bad-setting", message, "Leave it out."))
+        sample = prompt_sample(prompt, images, videos, self.settings.system_prompt, self.settings.allow_urls)
+        try:
+            media = self.encoder.checked_media(sample, survey(sample.media, self.sampling))
+            strand = self.encoder.prompt(sample, len(sample.turns), media)
+        except RowProblem as problem:
+            raise InputError(Finding(*problem.args)) from None
+        example = ChatExample(sample, strand.length, (), 0, (strand,))
+        if errors := [finding for finding in self.check_model([example]) if finding.severity == "error"]:
+            raise InputError(*errors)
+        self.fast = False
+        return self._answer([strand], [self.settings.max_new_tokens or PREDICTED_TOKENS])[0]
+
+    def save(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+        self.model.generation_config.eos_token_id = stop_tokens(self.model, self.template.stop_token)
+        self.tuned.save(folder, tensors)
+        self.processor.save_pretrained(folder)
+
+    @torch.no_grad()
+    def probe(self) -> torch.Tensor:
+        images = (ImageSource("a gradient", gradient_picture()),) if "image" in self.family.takes else ()
+        sample = Sample("probe", 1, (Turn("user", IMAGE_MARK * len(images) + "What is this?"),), images)
+        media = self.encoder.checked_media(sample, survey(images, self.sampling))
+        batch = self.collator.padded([self.encoder.prompt(sample, 1, media)], lambda _: None)
+        return self.model(**self.module.arguments(batch)).logits[0, -8:].float()
+
+    def preview(self, example: ChatExample) -> list[tuple[str, bool]]:
+        strand = example.strands[-1]
+        ids = strand.ids()
+        labels = strand.labels(ids)
+        tokens = list(zip(ids, np.concatenate([[False], labels[:-1] == ids[1:]]), strict=True))
+        for _, stop, end_token in reversed(strand.answers):
+            if end_token is not None and labels[stop - 1] != IGNORED:
+                tokens.insert(stop, (end_token, True))
+        decode = self.encoder.tokenizer.decode
+        placeholders = set(self.inputs.placeholder_ids.values())
+        pieces = []
+        for (supervised, repeated), run in groupby(tokens, lambda t: (bool(t[1]), t[0] in placeholders)):
+            run_ids = [int(token) for token, _ in run]
+            pieces.append(
+                (f"{decode(run_ids[:1])}×{len(run_ids)}" if repeated else decode(run_ids), supervised)
+            )
+        return pieces

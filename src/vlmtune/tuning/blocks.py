@@ -1,0 +1,100 @@
+"""A network's repeated blocks: recomputing them to save memory, and passing over them to save time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlmtune.families.spec import Family
+from vlmtune.tuning.parts import is_lora, part_of
+
+# Norms, activations and LoRA keep about half as much again as the linear layers' inputs and outputs.
+SAVED_PER_LINEAR_VALUE = 1.5
+
+_returns_tuple: dict[type, bool] = {}
+
+
+def blocks_of(model: Any, family: Family, part: str) -> list[torch.nn.Module]:
+    return [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, GradientCheckpointingLayer) and part_of(family, f"{path}.weight") == part
+    ]
+
+
+@contextmanager
+def standing_in(forwards: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """For a moment, have these module objects answer with other functions. Their hooks still run."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module, own in before.items():
+            del module.forward
+            if own:
+                module.forward = own
+
+
+def passing_over(blocks: Sequence[torch.nn.Module]) -> Any:
+    """A context in which these blocks return their input. The first of a class ever seen runs, to show how."""
+
+    def pass_over(block: torch.nn.Module, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if type(block) not in _returns_tuple:
+            _returns_tuple[type(block)] = isinstance(real(*args, **kwargs), tuple)
+        hidden = args[0] if args else next(iter(kwargs.values()))
+        return (hidden, None) if _returns_tuple[type(block)] else hidden
+
+    return standing_in({block: partial(pass_over, block, block.forward) for block in blocks})
+
+
+def repeats(blocks: Sequence[torch.nn.Module], kinds: Sequence[str] | None) -> list[torch.nn.Module]:
+    """All blocks but the first two of each kind."""
+    keys = [
+        (type(block), kinds[index] if kinds and index < len(kinds) else None)
+        for index, block in enumerate(blocks)
+    ]
+    return [block for index, block in enumerate(blocks) if keys[:index].count(keys[index]) >= 2]
+
+
+class Recomputation:
+    """Non-reentrant gradient checkpointing of the tower and of the language model's first `count` blocks."""
+
+    def __init__(self, model: Any, family: Family) -> None:
+        self.tower, self.language = blocks_of(model, family, "vision"), blocks_of(model, family, "language")
+        self.count = 0
+        if self.language and model.supports_gradient_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+            # That call made the embeddings' output a leaf, which only reentrant checkpointing needs.
+            model.disable_input_require_grads()
+        else:
+            self.tower, self.language = [], []
+        self.set(0)
+
+    def set(self, count: int) -> None:
+        self.count = min(count, len(self.language))
+        for index, block in enumerate(self.language):
+            block.gradient_checkpointing = index < self.count  # type: ignore[assignment]
+        for block in self.tower:
+            block.gradient_checkpointing = self.count > 0  # type: ignore[assignment]
+
+    def fit(self, tokens: int, dtype: torch.dtype, room: float) -> None:
+        """Recompute as few blocks as lets the activations of `tokens` fit in `room` bytes."""
+        if self.language:
+            values = sum(
+                layer.in_features + layer.out_features
+                for path, layer in self.language[0].named_modules()
+                if isinstance(layer, torch.nn.Linear) and not is_lora(path)
+            )
+            kept = room / max(1, tokens * values * SAVED_PER_LINEAR_VALUE * dtype.itemsize)
+            self.set(0 if kept >= len(self.language) else len(self.language) - max(0, math.floor(kept) - 2))
+
+    def increase(self) -> bool:
+        before = self.count
+        self.set(before + max(1, len(self.language) // 4))
+        return self.count > before

@@ -1,0 +1,46 @@
+"""Where the time goes. On CUDA it is read from events, so that measuring makes nothing wait."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import torch
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.on_cuda = device.type == "cuda"
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.current: str | None = None
+        self.marks: list[tuple[str | None, Any]] = []
+
+    @contextmanager
+    def measure(self, activity: str) -> Iterator[None]:
+        """Time in an inner activity is taken out of the outer one."""
+        outer = self.current
+        self._mark(activity)
+        try:
+            yield
+        finally:
+            self._mark(outer)
+            if outer is None:
+                self._settle()
+
+    def _mark(self, activity: str | None) -> None:
+        self.current = activity
+        moment: Any = perf_counter()
+        if self.on_cuda:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        self.marks.append((activity, moment))
+
+    def _settle(self) -> None:
+        if self.on_cuda:
+            self.marks[-1][1].synchronize()
+        for (activity, start), (_, end) in pairwise(self.marks):
+            if activity:
+                self.seconds[activity] += start.elapsed_time(end) / 1000 if self.on_cuda else end - start
+        self.marks.clear()

@@ -1,0 +1,119 @@
+"""The device, its precision and its memory."""
+
+import ctypes
+import os
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from vlmtune.console import notice
+from vlmtune.findings import Finding, InputError
+from vlmtune.settings.schema import Settings
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+
+def find_device(settings: Settings) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = (
+        next(name for name in available if available[name]) if settings.device == "auto" else settings.device
+    )
+    if not available[kind]:
+        fix = "Check the driver and the build of torch, or leave device at auto."
+        raise InputError(Finding("no-device", f"torch finds no {kind} device.", fix))
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        message = f"There are more ranks on this machine than its {torch.cuda.device_count()} GPUs."
+        raise InputError(Finding("no-device", message, "Start one rank for each GPU."))
+    return torch.device("cuda", index)
+
+
+def find_dtype(settings: Settings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions bfloat16 is emulated, and slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def prepare_device(settings: Settings, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if settings.tf32 is not None:
+            torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+    elif settings.tf32:
+        notice(f"tf32 has no effect on {device.type}.")
+    if device.type == "cpu":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and every step then pays for fresh zeroed pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_ARENA_MAX, 1)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
+        )
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def moved(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`dtype` applies to floating-point tensors only. A copy to CUDA is queued, and not waited for."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(
+        device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda"
+    )
+
+
+def to_device(
+    values: dict[str, Any], device: torch.device, dtype: torch.dtype | None = None
+) -> dict[str, Any]:
+    return {name: moved(v, device, dtype) if isinstance(v, torch.Tensor) else v for name, v in values.items()}

@@ -1,0 +1,140 @@
+"""The tower, the projector and the language model: which is which, and which of their weights train."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+from vlmtune.families.spec import Family
+from vlmtune.findings import Finding, InputError
+from vlmtune.settings.schema import PARTS, Settings, tuning_of
+from vlmtune.tuning.bnb import import_bitsandbytes_offline
+
+PART_NAMES = {"vision": "vision tower", "projector": "projector", "language": "language model"}
+
+
+def part_of(family: Family, parameter: str) -> str | None:
+    """None for what never trains: unused modules, and loose embeddings such as LLaVA's image newline."""
+    for part, paths in (("projector", family.projector), ("vision", family.tower), (None, family.unused)):
+        if any(f"{parameter}.".startswith(f"{path}.") for path in paths):
+            return part
+    return None if family.takes and parameter.removeprefix("model.").count(".") == 0 else "language"
+
+
+def head_path(model: Any) -> str:
+    head = model.get_output_embeddings()
+    return next(path for path, module in model.named_modules() if module is head)
+
+
+def is_lora(parameter: str) -> bool:
+    return ".lora_" in parameter
+
+
+def refuse_impossible_tuning(settings: Settings, family: Family) -> None:
+    def refuse(message: str, fix: str) -> InputError:
+        return InputError(Finding("impossible-tuning", message, fix))
+
+    trained = [part for part in PARTS if tuning_of(settings, part) != "frozen"]
+    if not trained:
+        raise refuse("Every part is frozen.", "Set language_tuning, vision_tuning or projector_tuning.")
+    if settings.q_lora and settings.language_tuning == "full":
+        raise refuse(
+            "A 4-bit language model cannot be tuned in full.", "Use language_tuning lora, or drop q_lora."
+        )
+    if not family.takes and (absent := [part for part in trained if part != "language"]):
+        raise refuse(f"This model has no {PART_NAMES[absent[0]]}.", f"Set {absent[0]}_tuning frozen.")
+
+
+def lora_targets(model: Any, family: Family, settings: Settings, part: str) -> list[str]:
+    head = head_path(model)
+    # torch's MultiheadAttention reads its output layer's weight and never calls the layer.
+    uncalled = {m.out_proj for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)}
+    targets = [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module not in uncalled
+        and part_of(family, f"{path}.weight") == part
+        and (path != head or settings.lora_on_head or head.rpartition(".")[2] in settings.lora_target_modules)
+        and not any(word in path for word in settings.lora_namespan_exclude)
+    ]
+    if wanted := settings.lora_target_modules:
+        targets = [path for path in targets if any(f".{path}".endswith(f".{name}") for name in wanted)]
+    if part == "language" and settings.num_lora_modules > 0:
+        targets = targets[-settings.num_lora_modules :]
+    if not targets:
+        message = f"No linear layer of the {PART_NAMES[part]} is left for LoRA."
+        fix = f"Widen lora_target_modules or lora_namespan_exclude, or set {part}_tuning full."
+        raise InputError(Finding("impossible-tuning", message, fix))
+    return targets
+
+
+def lora_config(settings: Settings, targets: list[str]) -> Any:
+    alpha = settings.lora_alpha
+    return LoraConfig(
+        r=settings.lora_r,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
+        target_modules=targets,
+        lora_dropout=settings.lora_dropout,
+        bias=settings.lora_bias,
+    )
+
+
+def add_lora(model: Any, config: Any) -> None:
+    import_bitsandbytes_offline()
+    inject_adapter_in_model(config, model)
+    for name, parameter in model.named_parameters():
+        if is_lora(name):
+            parameter.data = parameter.data.float()
+
+
+def fold_lora(model: Any) -> None:
+    """Add each LoRA update to its layer's weight, and leave a model with no trace of peft."""
+    head = model.get_output_embeddings()
+    if isinstance(head, LoraLayer) and head.base_layer.weight is model.get_input_embeddings().weight:
+        # The head's update must not reach the embeddings that share its weight.
+        head.base_layer.weight = torch.nn.Parameter(
+            head.base_layer.weight.detach().clone(), requires_grad=False
+        )
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    for path, module in list(model.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            model.set_submodule(path, module.get_base_layer())
+    vars(model).pop("peft_config", None)
+
+
+def choose_trained(model: Any, family: Family, settings: Settings) -> None:
+    """Set `requires_grad` everywhere, and hold what trains in float32 so that small updates are not lost."""
+    for name, parameter in model.named_parameters():
+        part = part_of(family, name)
+        tuning = tuning_of(settings, part) if part else "frozen"
+        trains = tuning == "full" or (
+            tuning == "lora" and (is_lora(name) or _is_trained_bias(name, settings))
+        )
+        if trains:
+            parameter.data = parameter.data.float()
+        parameter.requires_grad_(trains)
+
+    embeddings = model.get_input_embeddings()
+    if model.base_model.dtype != embeddings.weight.dtype:
+        # Models cast features to the dtype of their first weight, and then write them into the embeddings.
+        dtype = model.base_model.dtype
+        embeddings.register_forward_hook(lambda module, inputs, output: output.to(dtype))
+
+
+def _is_trained_bias(name: str, settings: Settings) -> bool:
+    ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(settings.lora_bias)
+    return ending is not None and name.endswith(ending)
+
+
+def set_training_mode(model: Any, family: Family, settings: Settings, training: bool) -> None:
+    """Frozen vision parts stay in evaluation mode: their dropout would make cached features wrong."""
+    model.train(training)
+    for part, paths in (("vision", family.tower), ("projector", family.projector)):
+        for path in paths:
+            model.get_submodule(path).train(training and tuning_of(settings, part) != "frozen")

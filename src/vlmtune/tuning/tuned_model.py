@@ -1,0 +1,104 @@
+"""A model loaded for training or inference: its weights, its LoRA layers, and what must be saved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlmtune.console import notice
+from vlmtune.families.registry import family_of
+from vlmtune.families.spec import Family
+from vlmtune.findings import Finding, InputError
+from vlmtune.settings.schema import PARTS, Settings, tuning_of
+from vlmtune.tuning import parts
+from vlmtune.tuning.adapters import Adapter, adapter_contents, save_adapter
+from vlmtune.tuning.loading import attention_option, load_weights, model_source
+from vlmtune.tuning.quantization import keep_weights_trainable, quantization_config
+
+
+@dataclass
+class TunedModel:
+    model: Any
+    family: Family
+    source: str
+    saved_names: list[str]
+    whole_modules: list[str]
+
+    def save(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+        if hasattr(self.model, "peft_config"):
+            save_adapter(self.model, tensors, self.whole_modules, self.source, folder)
+        else:
+            self.model.save_pretrained(folder, state_dict=dict(tensors))
+
+
+def weight_dtype(settings: Settings, compute: torch.dtype) -> torch.dtype:
+    return torch.float32 if settings.language_tuning == "full" else compute
+
+
+def load_for_inference(
+    settings: Settings, config: Any, device: torch.device, dtype: torch.dtype
+) -> TunedModel:
+    model = _load_base(settings, config, device, dtype, dtype)
+    family = family_of(config).fitted_to(model)
+    if settings.lora_weight_path:
+        attach_adapter(model, settings.lora_weight_path)
+    return TunedModel(model.requires_grad_(False).eval(), family, model_source(settings), [], [])
+
+
+def attach_adapter(model: Any, source: str) -> None:
+    adapter = Adapter.read(source)
+    parts.add_lora(model, adapter.config_for(adapter.targets(model)))
+    adapter.load_into(model)
+
+
+def load_for_training(
+    settings: Settings, config: Any, device: torch.device, dtype: torch.dtype
+) -> TunedModel:
+    parts.refuse_impossible_tuning(settings, family_of(config))
+    return make_trainable(
+        _load_base(settings, config, device, weight_dtype(settings, dtype), dtype), settings
+    )
+
+
+def make_trainable(model: Any, settings: Settings) -> TunedModel:
+    family = family_of(model.config).fitted_to(model)
+    adapter = Adapter.read(settings.lora_weight_path) if settings.lora_weight_path else None
+    targets = adapter.targets(model) if adapter else []
+    covered = {parts.part_of(family, f"{path}.weight") for path in targets}
+    for part in PARTS:
+        if part in covered and tuning_of(settings, part) == "full":
+            message = (
+                f"The {parts.PART_NAMES[part]} has LoRA in lora_weight_path, and is to be tuned in full."
+            )
+            raise InputError(
+                Finding("impossible-tuning", message, "Run `vlmtune merge` first, and tune the result.")
+            )
+        if tuning_of(settings, part) == "lora" and part not in covered:
+            targets += parts.lora_targets(model, family, settings, part)
+
+    torch.manual_seed(settings.seed)
+    if adapter:
+        config = adapter.config_for(targets)
+        config.lora_dropout, config.bias = settings.lora_dropout, settings.lora_bias
+        if (config.r, config.lora_alpha) != (settings.lora_r, settings.lora_alpha):
+            notice(f"LoRA keeps the rank ({config.r}) and alpha ({config.lora_alpha}) of lora_weight_path.")
+        parts.add_lora(model, config)
+    elif targets:
+        parts.add_lora(model, parts.lora_config(settings, targets))
+    parts.choose_trained(model, family, settings)
+    changed = adapter.load_into(model) if adapter else set()
+    changed |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    contents = adapter_contents(model, changed) if targets else (list(model.state_dict()), [])
+    return TunedModel(model, family, model_source(settings), *contents)
+
+
+def _load_base(
+    settings: Settings, config: Any, device: torch.device, stored: torch.dtype, compute: torch.dtype
+) -> Any:
+    options: dict[str, Any] = attention_option(settings, device)
+    if settings.q_lora and not getattr(config, "quantization_config", None):
+        options["quantization_config"] = quantization_config(config, family_of(config), compute)
+    model = load_weights(model_source(settings), config, device, stored, **options)
+    keep_weights_trainable(model)
+    return model

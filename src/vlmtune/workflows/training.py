@@ -1,0 +1,124 @@
+"""`train`: check, score, loop, save, score again."""
+
+import json
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from vlmtune.checks.inspection import Inspection
+from vlmtune.console import console, notice
+from vlmtune.engine.display import progress_display
+from vlmtune.engine.evaluation import assess, prediction_records
+from vlmtune.engine.events import EventLog
+from vlmtune.engine.loop import Loop, Progress
+from vlmtune.engine.run_folder import FINDINGS, PREDICTIONS, SUMMARY, RunFolder
+from vlmtune.engine.trackers import trackers
+from vlmtune.findings import Finding, InputError
+from vlmtune.results import TrainResult, bad_rows
+from vlmtune.settings.run_file import RUN_FILE, run_file_text
+from vlmtune.settings.schema import PARTS, Settings, learning_rate_of, tuning_of
+from vlmtune.tuning.device import dtype_name, find_device, find_dtype, peak_memory
+from vlmtune.workflows.checking import show_inspection
+from vlmtune.workflows.quiet import quiet_libraries
+from vlmtune.workflows.resuming import refuse_to_overwrite, starting_point
+
+
+@quiet_libraries()
+def train(settings: Settings) -> TrainResult:
+    started = perf_counter()
+    if not settings.output_dir:
+        raise InputError(Finding("missing-setting", "No run folder was named.", "Add --output_dir FOLDER."))
+    if settings.gpu_memory:
+        notice("gpu_memory has no effect on train; it is for `vlmtune check`.")
+    folder = RunFolder(settings.output_dir)
+    settings = _resolved(settings)
+    refuse_to_overwrite(settings, folder)
+
+    inspection = Inspection(settings)
+    if inspection.check_rows():
+        inspection.check_model(whole_step=False)
+    if not inspection.result.ok:
+        raise InputError(*inspection.result.findings)
+    show_inspection(inspection, console)
+    if skipped := bad_rows(inspection.findings):
+        notice(f"{skipped} rows with errors are skipped; {FINDINGS} in the run folder lists them.")
+    if settings.eval_strategy != "no" and not inspection.held_out:
+        notice("eval_strategy has no effect without eval_data_path or eval_fraction.")
+
+    with folder.claimed():
+        refuse_to_overwrite(settings, folder)  # another run may have finished there during the check
+        assert inspection.backend and inspection.plan
+        progress = starting_point(settings, folder, inspection.backend, inspection.plan)
+        origin = started + inspection.loading_seconds - progress.train_seconds
+        return _run(inspection, folder, progress, lambda: perf_counter() - origin)
+
+
+def _resolved(settings: Settings) -> Settings:
+    """With the values that `auto` and the defaults stand for, as run.yaml records them."""
+    update: dict[str, Any] = {"dtype": dtype_name(find_dtype(settings, find_device(settings)))}
+    rates = {learning_rate_of(settings, part) for part in PARTS if tuning_of(settings, part) != "frozen"}
+    if settings.learning_rate is None and len(rates) == 1:
+        update["learning_rate"] = rates.pop()
+    return settings.model_copy(update=update)
+
+
+def _run(
+    inspection: Inspection, folder: RunFolder, progress: Progress, elapsed: Callable[[], float]
+) -> TrainResult:
+    settings, backend, plan, held_out = (
+        inspection.settings,
+        inspection.backend,
+        inspection.plan,
+        inspection.held_out,
+    )
+    assert backend and plan
+    task = backend.task
+    for stale in folder.run_files():
+        if stale.name != RUN_FILE and (not progress.step or stale.name == SUMMARY):
+            folder.remove(stale)
+    folder.write_text(RUN_FILE, run_file_text(settings))
+    folder.write_json(FINDINGS, inspection.result.to_dict())
+
+    tower_runs = task.work["tower_runs"]
+    task.clock.seconds["check"] = elapsed() - progress.train_seconds - task.clock.seconds["tower"]
+    for activity in ("trial", "data"):
+        task.clock.seconds.pop(activity, None)
+    task.work.clear()
+    task.work["tower_runs"] = tower_runs
+
+    if held_out and not progress.step:
+        before = assess(backend, held_out)
+        progress.before, progress.base_answers = before.scores, [each.answer for each in before.predictions]
+
+    interval = plan.every(settings.logging_steps)
+    with trackers(settings, folder.path, progress.step, interval) as track:
+        with progress_display(progress.step, plan.total_steps, interval) as show:
+            log = EventLog(folder, progress.metrics_lines, [show, track])
+            loop = Loop(backend, plan, held_out, folder, log, progress, elapsed)
+            loop.run()
+        backend.adopt_average()
+        with task.clock.measure("saving"), folder.final_model() as place:
+            backend.save_model(place)
+        after = assess(backend, held_out) if held_out else None
+        if after:
+            log.followers = [track]
+            log.write(loop.event(**{f"eval_{name}": score for name, score in after.scores.items()}))
+            records = prediction_records(after.predictions, progress.base_answers)
+            folder.write_text(
+                PREDICTIONS, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
+            )
+
+    result = TrainResult(
+        output_dir=folder.path,
+        steps=progress.step,
+        train_seconds=round(elapsed(), 2),
+        rows_skipped=bad_rows(inspection.findings),
+        before=progress.before,
+        after=after.scores if after else None,
+    )
+    summary = {
+        name: value for name, value in vars(result).items() if name != "output_dir" and value is not None
+    }
+    summary["seconds"] = {activity: round(spent, 2) for activity, spent in task.clock.seconds.items()}
+    folder.write_json(SUMMARY, summary | {"work": dict(task.work), "peak_memory": peak_memory(task.device)})
+    return result
