@@ -1,0 +1,84 @@
+"""What `vlmtune doctor` and PyTorch's anomaly mode add to a SmolVLM training step.
+
+    python benchmarks/doctor.py [--rounds N] [--threads N]
+
+The step trains rank-8 LoRA adapters in float32 on one 512-pixel image and a short answer. The three ways
+take turns within one process, and each figure is the median of its rounds.
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+import warnings
+
+import torch
+from peft import LoraConfig, get_peft_model
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from vlmtune.diagnosis.session import doctor
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WAYS = {"bare": contextlib.nullcontext, "doctor": doctor, "anomaly mode": torch.autograd.detect_anomaly}
+CONVERSATION = [
+    {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]},
+    {
+        "role": "assistant",
+        "content": [{"type": "text", "text": "A grey field that fades from dark to light."}],
+    },
+]
+
+
+def make_step(device):
+    processor = AutoProcessor.from_pretrained(MODEL)
+    picture = Image.linear_gradient("L").convert("RGB").resize((512, 512))
+    text = processor.apply_chat_template(CONVERSATION)
+    batch = processor(text=[text], images=[[picture]], do_image_splitting=False, return_tensors="pt").to(
+        device
+    )
+    labels = batch["input_ids"].masked_fill(batch["input_ids"] == processor.image_token_id, -100)
+    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    model = get_peft_model(model, LoraConfig(r=8, target_modules=r".*text_model.*_proj")).train()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+
+    def step():
+        loss = model(**batch, labels=labels).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()  # also waits for a GPU
+
+    return step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "Anomaly Detection")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    step = make_step(device)
+    step()
+    wall, cpu = ({way: [] for way in WAYS} for _ in range(2))
+    for _ in range(options.rounds):
+        for way, context in WAYS.items():
+            started, cpu_started = time.perf_counter(), time.process_time()
+            with context():
+                step()
+            wall[way].append(time.perf_counter() - started)
+            cpu[way].append(time.process_time() - cpu_started)
+    print(
+        f"{MODEL}, {device}, {options.threads} threads, torch {torch.__version__}, {options.rounds} rounds\n"
+    )
+    print("| | Seconds a step | Against bare | CPU seconds a step | Against bare |\n|---|---|---|---|---|")
+    for way in WAYS:
+        medians = [(statistics.median(times[way]), statistics.median(times["bare"])) for times in (wall, cpu)]
+        print(f"| {way} | " + " | ".join(f"{own:.2f} | {own / bare:.2f}x" for own, bare in medians) + " |")
+
+
+if __name__ == "__main__":
+    main()

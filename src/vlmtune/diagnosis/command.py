@@ -1,0 +1,98 @@
+"""`vlmtune doctor`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from . import logs, runner
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vlmtune doctor",
+        usage="%(prog)s [--json FILE] [--python EXE] (SCRIPT | -m MODULE) [ARGS ...]\n"
+        "       %(prog)s [--json FILE] --log FILE",
+        description="Run a PyTorch program and name the line at fault if it fails, or explain a pasted error.",
+        epilog="Under torchrun: torchrun --nproc_per_node 2 -m vlmtune doctor train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", metavar="FILE", type=Path, help="append a JSON line for each failure")
+    parser.add_argument("--python", metavar="EXE", help="run under this interpreter, which needs only torch")
+    parser.add_argument(
+        "--log", metavar="FILE", help="explain the error in this text; - reads standard input"
+    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument("script", metavar="SCRIPT [ARGS ...]", nargs=argparse.REMAINDER, help="what to run")
+    return parser
+
+
+def _split(argv: list[str]) -> tuple[list[str], bool, list[str]]:
+    """Our options; whether a module is named; the program and its own arguments, which we must not read."""
+    position = 0
+    while position < len(argv) and argv[position].startswith("-"):
+        if argv[position] in ("-m", "--"):
+            return argv[:position], argv[position] == "-m", argv[position + 1 :]
+        position += 2 if argv[position] in ("--json", "--python", "--log") else 1
+    return argv[:position], False, argv[position:]
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    own, is_module, program = _split(argv)
+    try:
+        options = parser.parse_args(own)
+        json_path = options.json and options.json.absolute()
+        if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+            parser.error(f"--json {options.json}: give the name of a file in a folder that exists")
+        if bool(program) == (options.log is not None):
+            parser.error("give one of a script, -m MODULE and --log FILE")
+        if options.log is not None:
+            return _explain_log(parser, options.log, json_path)
+        if not is_module and not Path(program[0]).exists():
+            parser.error(f"{program[0]}: no such script")
+        interpreter = options.python and shutil.which(options.python)
+        if options.python and not interpreter:
+            parser.error(f"--python {options.python}: no such interpreter")
+    except SystemExit as request:
+        return int(request.code or 0)
+    if interpreter:
+        handed_on = (["--json", str(json_path)] if json_path else []) + [
+            "-m" if is_module else "--",
+            *program,
+        ]
+        return _hand_over([interpreter, str(Path(__file__).with_name("standalone.py")), *handed_on])
+    return runner.run(program[0], is_module, program[1:], json_path)
+
+
+def _hand_over(command: list[str]) -> int:
+    if (
+        os.name == "posix"
+    ):  # becoming the other interpreter leaves a launcher's signals and pipes as they were
+        sys.stdout.flush()
+        try:
+            os.execv(command[0], command)
+        except OSError as error:
+            print(f"vlmtune doctor: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+            return 2
+    return subprocess.call(command)
+
+
+def _explain_log(parser: argparse.ArgumentParser, name: str, json_path: Path | None) -> int:
+    try:
+        if name == "-":
+            text = logs.read(sys.stdin.buffer)
+        else:
+            with Path(name).open("rb") as file:
+                text = logs.read(file)
+    except OSError as error:
+        parser.error(f"--log {name}: {error.strerror}")
+    report = logs.explain(text)
+    print(report or "vlmtune doctor: this log shows no error.")
+    if report and json_path:
+        report.append_to(json_path)
+    return 0

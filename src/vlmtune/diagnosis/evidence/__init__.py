@@ -1,0 +1,1 @@
+"""What the doctor records while a program runs."""

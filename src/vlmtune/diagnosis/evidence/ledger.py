@@ -1,0 +1,141 @@
+"""One record for each live block of tensor memory. A record never keeps a tensor alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..places import Event, Place
+from . import internals
+
+if TYPE_CHECKING:
+    from .lineage import Cut, Marks
+    from .values import BadValue, Extreme
+
+_RECENT_USES, _RECENT_WRITES = 16, 32
+
+
+def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    found: list[torch.Tensor] = []
+    if depth and isinstance(value, (list, tuple)):
+        for item in value:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, (list, tuple, dict)):
+                found += tensors_in(item, depth - 1)
+    return found
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Write:
+    """A run of in-place writes from one place, which took a tensor through these versions."""
+
+    __slots__ = ("dtype", "end_version", "event", "node_number", "numel", "start_version", "users")
+
+    def __init__(self, event: Event, tensor: torch.Tensor, version: int) -> None:
+        self.event = event
+        self.dtype, self.numel = tensor.dtype, tensor.numel()
+        self.start_version = self.end_version = version
+        self.node_number = 0
+        self.users: list[int] = []
+
+
+class Record:
+    """What is known of one storage, which all its views share. Defaults stand on the class to save time."""
+
+    found_late = False  # first seen as an operand, so `made` is only its first use
+    is_parameter = False
+    defined: Place | None = None  # for a parameter that was moved or cast: where it was first made
+    became_leaf: Place | None = None
+    frozen: Cut | None = None
+    inference: Place | None = None
+    bad: BadValue | None = None
+    low: Extreme | None = None
+    high: Extreme | None = None
+    placeholder: Any = None
+    last_gradient = -1  # the number of the last backward pass that filled its .grad
+    marks: dict[int, Marks] | None = None
+    writes: list[Write] | None = None
+
+    def __init__(self, storage: Any, made: Event) -> None:
+        self.alive = internals.StorageWeakRef(storage)
+        self.nbytes = storage.nbytes()
+        self.device = storage.device
+        self.made = self.dtype_from = made
+        self.users: list[int] = []  # the autograd nodes that last touched it
+
+    def origin(self, of_lowest: bool) -> Event:
+        """Where its lowest or its highest integer was made."""
+        extreme = self.low if of_lowest else self.high
+        return extreme.event if extreme else self.made
+
+    def note_use(self, node_number: int) -> None:
+        self.users.append(node_number)
+        if len(self.users) > _RECENT_USES:
+            del self.users[1]
+
+    def note_write(self, event: Event, tensor: torch.Tensor, version: int, node_number: int) -> None:
+        writes = self.writes = self.writes or []
+        if not (writes and writes[-1].event.place is event.place and writes[-1].end_version == version):
+            writes.append(Write(event, tensor, version))
+            del writes[:-_RECENT_WRITES]
+        write = writes[-1]
+        write.end_version, write.node_number = version + 1, node_number
+        write.users = (write.users + self.users)[-2 * _RECENT_USES :]
+        self.users = []
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # A weak reference keeps a storage's address taken, so a key cannot come to mean another storage.
+        self._records: dict[int, Record] = {}
+        self._sweep_at = 1024
+
+    def get(self, tensor: torch.Tensor) -> Record | None:
+        storage = internals.storage_of(tensor)
+        return None if storage is None else self._records.get(internals.identity(storage))
+
+    def enter(self, tensor: torch.Tensor, event: Event) -> tuple[Record | None, bool]:
+        """The tensor's record, and whether it had to be made."""
+        storage = internals.storage_of(tensor)
+        if storage is None:
+            return None, False
+        key = internals.identity(storage)
+        record = self._records.get(key)
+        if record is not None:
+            return record, False
+        if len(self._records) >= self._sweep_at:
+            self._records = {key: old for key, old in self._records.items() if not old.alive.expired()}
+            self._sweep_at = 2 * len(self._records) + 1024
+        record = self._records[key] = Record(storage, event)
+        return record, True
+
+    def operand(self, tensor: torch.Tensor, event: Event) -> Record | None:
+        record, new = self.enter(tensor, event)
+        if record is not None:
+            if new:
+                record.found_late = True
+                record.made = record.dtype_from = event._replace(op="first use")
+            if isinstance(tensor, torch.nn.Parameter):
+                record.is_parameter = True
+        return record
+
+    def made(self, tensor: torch.Tensor) -> Place | None:
+        record = self.get(tensor)
+        return None if record is None or record.found_late else record.defined or record.made.place
+
+    def live(self) -> Iterator[Record]:
+        return (record for record in list(self._records.values()) if not record.alive.expired())

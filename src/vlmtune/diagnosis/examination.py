@@ -1,0 +1,118 @@
+"""One watched run, from the first operation to its single report. Importing this imports torch."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Callable
+
+from . import kinds, messages
+from .evidence import internals
+from .evidence.hooks import Hooks
+from .evidence.ranks import Ranks
+from .evidence.watcher import Watcher
+from .kinds import non_finite
+from .kinds.divergence import divergence, from_a_peer
+from .report import Report
+
+_watch_numbers = itertools.count()
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.1, 2
+
+
+class Examination:
+    def __init__(self, deliver: Callable[[Report], None], rank: int | None, whole_program: bool) -> None:
+        self._deliver, self._rank = deliver, rank
+        self.watcher = Watcher()
+        self.hooks = Hooks(self.watcher)
+        self._reported = False
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        if rank is not None:
+            with suppress(OSError):  # without a temporary folder, each rank is examined alone
+                self.watcher.ranks = Ranks(rank, next(_watch_numbers))
+                self.watcher.places.on_new = self.watcher.ranks.note_place
+        # Ranks may enter a block at different collectives, so only whole programs are compared unasked.
+        if self.watcher.ranks and whole_program:
+            self.watcher.on_divergence = self._report_divergence
+            threading.Thread(target=self._watch_peers, name="vlmtune-doctor", daemon=True).start()
+        self.hooks.__enter__()
+
+    def _report_divergence(self) -> None:
+        """Speak before the collective does: it may hang for half an hour, or abort the process."""
+        ranks = None if self._reported else self.watcher.ranks
+        report = ranks and (from_a_peer(ranks, "divergence") or divergence(ranks, False))
+        if ranks and report:
+            ranks.publish("divergence", replace(report, rank=self._rank).to_json())
+            self._report(report)
+            deadline = time.monotonic() + _PATIENCE_SECONDS  # for those that the call is about to abort
+            while time.monotonic() < deadline and not all(
+                ranks.read(peer, "report") or ranks.read(peer, "left") for peer in ranks.peers()
+            ):
+                time.sleep(_POLL_SECONDS)
+
+    def _watch_peers(self) -> None:
+        ranks = self.watcher.ranks
+        while ranks and not self._reported and not self._stopping.wait(_POLL_SECONDS):
+            with suppress(OSError, RuntimeError):  # the main thread or a peer changed something meanwhile
+                if any(
+                    ranks.read(peer, name) for peer in ranks.peers() for name in ("divergence", "finished")
+                ):
+                    self._report_divergence()
+
+    def _report(self, report: Report) -> None:
+        with self._lock:
+            if self._reported:
+                return
+            self._reported = True
+            report.rank = self._rank
+            ranks = self.watcher.ranks
+            self._deliver(report)
+            if ranks:
+                with suppress(OSError):
+                    ranks.publish("report", report.to_json())
+
+    def diagnose(self, error: BaseException | None) -> Report | None:
+        """The report on a run that ended with this error, or with none."""
+        watching, self.hooks.watching = self.hooks.watching, False
+        try:
+            with internals.no_function_modes():
+                report = self._explain(error)
+        except Exception as fault:  # the program's own error must get through
+            cause = f"The doctor failed while it examined this run ({messages.one_line(fault)})."
+            report = error and Report("unknown", None, cause, "Start from the traceback.")
+            self.hooks.faults.append(cause)
+        finally:
+            self.hooks.watching = watching
+        if report and error:
+            report.error = messages.one_line(error)
+        return report or None
+
+    def _explain(self, error: BaseException | None) -> Report | None:
+        if isinstance(error, Exception):
+            return kinds.explain(error, self.watcher)
+        failed = isinstance(error, SystemExit) and error.code not in (None, 0)
+        report = non_finite.explain_silent(self.watcher, failed)
+        if report is None and isinstance(error, SystemExit) and failed:
+            handled = error.__cause__ or error.__context__
+            if isinstance(handled, Exception):
+                return kinds.explain(handled, self.watcher)
+            return Report("unknown", None, f"The program exited with {error.code!r}.", "Read its own output.")
+        return report
+
+    def finish(self, error: BaseException | None) -> None:
+        self.hooks.close()
+        if self.watcher.workers.in_worker():
+            return  # a forked child that ran on to the end of the program
+        report = None if self._reported else self.diagnose(error)
+        if report:
+            self._report(report)
+        self._stopping.set()
+        self.watcher.workers.close()
+        if self.watcher.ranks:
+            with suppress(OSError), self._lock:
+                if report is None and not self._reported:
+                    self.watcher.ranks.publish("finished", True)
+                self.watcher.ranks.leave()

@@ -1,0 +1,129 @@
+"""In-place writes: to a tensor that backward needs, and to one that autograd does not let be written."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .. import messages
+from ..evidence import internals
+from ..evidence.graph import walk
+from ..evidence.ledger import Record, Write, describe, tensors_in
+from ..report import Report, blame
+from .failure import Failure
+
+_TYPE_NAMES = {"float32": "Float", "float64": "Double", "float16": "Half", "bfloat16": "BFloat16"}
+_TYPE_NAMES |= {"int64": "Long", "int32": "Int", "bool": "Bool", "uint8": "Byte"}
+
+
+def _failing_node(failure: Failure) -> Any:
+    """The node that refuses to give back what it saved. It is close after the last one that ran."""
+    last = failure.watcher.graph.last_node_run
+    nodes = sorted(walk(internals.backward_roots(failure.frames)), key=internals.node_number, reverse=True)
+    for node in [node for node in nodes if last is None or internals.node_number(node) <= last][:64]:
+        for name in internals.saved_names(node):
+            try:
+                getattr(node, name)
+            except RuntimeError as refusal:
+                if messages.find("inplace-saved", str(refusal)):
+                    return node
+    return None
+
+
+def explain_saved(failure: Failure) -> Report | None:
+    saved = messages.SAVED_TENSOR.search(failure.message)
+    if saved is None:
+        return None
+    watcher, node = failure.watcher, _failing_node(failure)
+    number = internals.node_number(node) if node else None
+    expected, found = int(saved["expected"]), int(saved["found"])
+    numel = math.prod(int(size) for size in saved["shape"].split(",") if size.strip())
+
+    def likelihood(record: Record, write: Write) -> tuple:
+        return (
+            number in write.users,
+            number is not None and bool(write.users) and min(write.users) <= number <= write.node_number,
+            bool(record.writes) and (record.writes or [write])[-1].end_version == found,
+            write.numel == numel,
+            write.event.clock,
+        )
+
+    candidates = [
+        (record, write)
+        for record in watcher.ledger.live()
+        for write in record.writes or ()
+        if write.start_version <= expected < write.end_version
+        and _TYPE_NAMES.get(str(write.dtype).removeprefix("torch."), "") in saved["type"]
+        and (number is None or write.node_number >= number)
+    ]
+    if not candidates:
+        return None
+    record, write = max(candidates, key=lambda candidate: likelihood(*candidate))
+    owners = [p for p in watcher.modules.parameters() if watcher.ledger.get(p) is record]
+    owners += [
+        b for m in watcher.modules.alive() for b in m.buffers(False) if watcher.ledger.get(b) is record
+    ]
+    what = watcher.modules.name_of(owners[0]) if owners else "a tensor"
+    if record.is_parameter:
+        fix = (
+            "Finish every backward pass that uses these weights before they are updated, or run the"
+            " forward pass again after the update. A state carried between steps needs detach()."
+        )
+    elif owners:
+        fix = (
+            "Give the forward pass a clone() of the buffer, or leave it alone until backward has run. If"
+            " DistributedDataParallel rewrites it before a second forward pass, pass broadcast_buffers=False."
+        )
+    else:
+        fix = "Write out of place (x = x + y for x += y; inplace=False), or write into a clone()."
+    cause = (
+        f"{write.event.op} wrote into {what} ({saved['type']} [{saved['shape']}]) after"
+        f" {node.name() if node else 'autograd'} had saved it for the backward pass. It was saved at version"
+        f" {expected} and is now at version {found}."
+    )
+    related = [
+        (watcher.graph.place_of(node) if node else None, "saved here"),
+        (None if record.found_late else record.defined or record.made.place, "made here"),
+        (failure.place, "needed here"),
+    ]
+    return blame("inplace-saved", write.event.place, cause, fix, related)
+
+
+def explain_leaf(failure: Failure) -> Report | None:
+    watcher, call = failure.watcher, failure.attempt
+    targets = (tensors_in(call.kwargs.get("out")) or call.tensors) if call else []
+    if not failure.says("leaf"):
+        return _explain_view(failure, targets)
+    cause = "This line writes in place, with gradients on, into a leaf tensor that requires grad."
+    fix = "Write into a clone(), or write under torch.no_grad() if the change should have no gradient."
+    related = []
+    if call and targets:
+        leaf = internals.view_base(targets[0])
+        record, name = watcher.ledger.get(leaf), watcher.modules.name_of(leaf)
+        cause = f"{call.name} writes in place, with gradients on, into {name or 'a leaf'} ({describe(leaf)})."
+        if name or (record and record.is_parameter):
+            cause += " It is a parameter, and autograd cannot record a change to one."
+            fix = "Make the change under torch.no_grad(), or compute a new tensor from the parameter."
+        else:
+            cause += " Nothing trainable led to that tensor, so requiring its gradient made it a leaf."
+            fix = "Call clone() on the tensor before writing into it, or build the result out of place."
+        related = [
+            (record and record.became_leaf, "made a leaf here"),
+            (watcher.ledger.made(leaf), "made here"),
+        ]
+    return blame("inplace-leaf", failure.place, cause, fix, related)
+
+
+def _explain_view(failure: Failure, operands: list) -> Report:
+    place, ledger = failure.place, failure.watcher.ledger
+    if failure.says("has been modified inplace"):  # the write came earlier, and this is the view's next use
+        records = [ledger.get(tensor) for tensor in operands if internals.view_base(tensor) is not tensor]
+        writes = [record.writes[-1].event for record in records if record and record.writes]
+        place = max(writes, key=lambda event: event.clock).place if writes else place
+    cause = (
+        "This line writes in place into memory of which autograd holds a view that it cannot rebuild: one of"
+        " several from split, chunk or unbind, one returned by a custom Function or a backward hook, or one"
+        " taken with gradients off."
+    )
+    related = [(ledger.made(operands[0]) if operands else None, "made here"), (failure.place, "noticed here")]
+    return blame("inplace-leaf", place, cause, "Write out of place, or clone() the view first.", related)

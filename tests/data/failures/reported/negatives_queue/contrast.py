@@ -1,0 +1,7 @@
+class Queue:
+    def __init__(self):
+        self.keys = []
+
+    def push(self, key):
+        self.keys.append(key)
+        self.keys = self.keys[-2:]
