@@ -59,6 +59,7 @@ def prediction_records(
             "truth": each.truth,
             "base": base_answers[index] if len(base_answers) == len(predictions) else None,
             "answer": each.answer,
+            **({"details": each.details} if each.details else {}),
         }
         for index, each in enumerate(predictions)
     ]

@@ -15,6 +15,11 @@ Strategy = Annotated[Literal["no", "steps", "epoch"], AnyCase]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial", "inverse_sqrt"]
 PARTS = ("vision", "projector", "language")
 DEFAULT_LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+# TubeDETR's published recipe.
+GROUNDING_RATES = {"learning_rate": 5e-5, "vision_learning_rate": 1e-5}
+GROUNDING_DEFAULTS = {"group_by_image": False, "max_grad_norm": 0.1, "weight_decay": 1e-4} | {
+    f"{part}_tuning": "full" for part in PARTS
+}
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -209,9 +214,10 @@ class Settings(
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_task(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("task") == "grounding":
-            return {f"{part}_tuning": "full" for part in PARTS} | values
-        return values
+        if values.get("task") != "grounding":
+            return values
+        rates = {} if "learning_rate" in values else GROUNDING_RATES
+        return GROUNDING_DEFAULTS | rates | values
 
 
 def tuning_of(settings: Settings, part: str) -> str:

@@ -58,8 +58,12 @@ def explained(source: str, what: str) -> Iterator[None]:
 
 
 def model_type_of(source: str) -> str:
+    """TubeDETR alone comes as a bare checkpoint file, as its own name, or with a config that names no type."""
+    if source.endswith(".pth") or (source == "tubedetr" and not Path(source, "config.json").exists()):
+        return "tubedetr"
     with explained(source, "config"):
-        return transformers.PreTrainedConfig.get_config_dict(source)[0].get("model_type", "")
+        values, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    return values.get("model_type", "tubedetr" if "sted_loss_coef" in values else "")
 
 
 def load_config(source: str, overrides: dict[str, Any]) -> Any:

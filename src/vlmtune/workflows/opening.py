@@ -59,7 +59,7 @@ def open_run(run: str, overrides: dict[str, Any]) -> OpenedRun:
         saved.pop("chat_template", None)
 
     with explained(run, "files"):
-        adapter_file = None if folder.is_file() else find_adapter_config_file(run)
+        adapter_file = None if folder.is_file() or run == "tubedetr" else find_adapter_config_file(run)
         adapter = json.loads(Path(adapter_file).read_text(encoding="utf-8")) if adapter_file else None
     if is_ours and not adapter and not (folder / "config.json").exists():
         last = RunFolder(run).checkpoints()[-1:]

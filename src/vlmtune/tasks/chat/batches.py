@@ -50,7 +50,9 @@ class Collator:
         self.padding_lock = threading.Lock()
 
     def spans(self, strand: Strand, ids: np.ndarray) -> np.ndarray | None:
-        answers = [range(answer.start, answer.stop) for answer in strand.answers]
+        answers = [range(answer.start, answer.stop) for answer in strand.answers or strand.answered]
+        if strand.whole_loss:  # no token may see the one that it is to predict
+            answers = [range(len(ids))]
         return self.family.two_way_spans(self.model.config, ids, answers)
 
     def keys(self, strand: Strand) -> np.ndarray:

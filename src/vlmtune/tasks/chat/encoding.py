@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -99,9 +99,12 @@ class Encoder:
 
     def prompt(self, sample: Sample, turns: int, media: Sequence[Medium]) -> Strand:
         """The generation prompt after the sample's first `turns` turns."""
-        transcript = Transcript(self.template.render(sample.turns[:turns], as_prompt=True), turns, ())
-        expanded = self._expand(transcript, sample, media)
-        return self._strand(sample, expanded, self._tokenize([expanded.text])[0])
+        text = self.template.render(sample.turns[:turns], as_prompt=True)
+        earlier = self.template.transcripts(sample.turns[:turns])[-1] if turns > 2 else None
+        spans = earlier.answers if earlier and text.startswith(earlier.text[: earlier.answers[-1].stop]) else ()
+        expanded = self._expand(Transcript(text, turns, spans), sample, media)
+        strand = self._strand(sample, expanded, self._tokenize([expanded.text])[0])
+        return replace(strand, answers=(), answered=strand.answers, whole_loss=False)
 
     def checked_media(self, sample: Sample, surveyed: Surveyed) -> list[Medium]:
         if problems := self._problems(sample, surveyed):

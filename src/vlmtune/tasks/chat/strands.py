@@ -63,6 +63,8 @@ class Strand:
     # Questions are supervised too.
     whole_loss: bool = False
     is_cut: bool = False
+    # In a prompt, which has nothing to supervise: where the earlier answers stand.
+    answered: tuple[Answer, ...] = ()
 
     def ids(self) -> np.ndarray:
         ids = self.compact.astype(np.int64)

@@ -52,10 +52,13 @@ class ChatTask(Task):
         self.processor = load_processor(run_folder or source, self.config, settings)
         self.sampling = FrameSampling(settings.num_frames, settings.fps)
         self.inputs = MediaInputs(self.processor, self.config, self.family, self.sampling)
-        self.template = ChatTemplate(self.processor, takes_media=bool(self.family.takes))
+        self.template = self._make_template()
         self.encoder = Encoder(self.template, self.inputs, self.family, settings)
         self.fast = settings.fast
         self.for_training = False
+
+    def _make_template(self) -> ChatTemplate:
+        return ChatTemplate(self.processor, takes_media=bool(self.family.takes))
 
     @classmethod
     def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:

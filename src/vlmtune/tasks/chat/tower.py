@@ -56,7 +56,7 @@ class Tower:
         self.before_projector = "projector" in trained
         if "vision" in trained or not self.family.tower or (self.before_projector and not self.blocks):
             return
-        passed = ("vision",) if self.before_projector else ("vision", "projector", None)
+        passed = ("vision", None) if self.before_projector else ("vision", "projector", None)
         config = {
             k: v for k, v in self.model.config.to_dict().items() if k not in ("_name_or_path", "text_config")
         }

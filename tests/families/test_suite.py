@@ -1,0 +1,159 @@
+"""One suite over every family, tiny and random, against the stock processor and a plain peft loop."""
+
+import json
+
+import pytest
+import torch
+
+import vlmtune
+from tests.families import compare, oracle, templates
+from tests.families.rows import IMAGE_ROWS, MIXED_ROWS, TEXT_ROWS, VIDEO_ROWS, row, write_rows
+from tests.families.tiny import FAMILIES, tiny_model
+from vlmtune.tasks.chat.task import ChatTask
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+WITH_VIDEO = [name for name, (*_, takes_video) in FAMILIES.items() if takes_video]
+
+
+def rows_for(family):
+    if family == "phi4_multimodal":  # each of its pictures is over 500 tokens
+        return [*IMAGE_ROWS[:2], IMAGE_ROWS[3], *TEXT_ROWS]
+    return TEXT_ROWS if family == "text" else MIXED_ROWS + VIDEO_ROWS * FAMILIES[family][2]
+
+
+def encoded(family, data, **settings):
+    settings = vlmtune.Settings(model_id=tiny_model(family), **compare.QUICK, **settings)
+    task = ChatTask(settings)
+    examples, findings = task.prepare(task.read(settings, [str(data)]).samples)
+    assert not findings
+    return task, examples
+
+
+@every_family
+def test_ids_are_the_stock_processors_and_only_answers_are_supervised(family, tmp_path):
+    rows = rows_for(family)
+    task, examples = encoded(family, write_rows(tmp_path, rows))
+    processor, end = oracle.load_processor(tiny_model(family)), FAMILIES[family][1]
+    for record, example in zip(rows, examples, strict=True):
+        (strand,) = example.strands
+        ids = strand.ids()
+        assert ids.tolist() == oracle.stock_inputs(processor, record, tmp_path)["input_ids"][0].tolist()
+        labels = strand.labels(ids)
+        learned = task.encoder.tokenizer.decode(labels[labels >= 0]).split(end)
+        assert [text.strip() for text in learned] == [
+            turn["value"] for turn in record["conversations"][1::2]
+        ] + [""]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@every_family
+def test_loss_and_gradients_equal_a_plain_loop(family, fast, tmp_path, capsys):
+    rows, start = rows_for(family), tmp_path / "start"
+    data, model = write_rows(tmp_path, rows), compare.random_adapter(family, start)
+    loss = oracle.step_loss(
+        model, oracle.load_processor(tiny_model(family)), rows, tmp_path, FAMILIES[family][1]
+    )
+    loss.backward()
+    expected = {
+        name.replace(".default", ""): w.grad for name, w in model.named_parameters() if w.requires_grad
+    }
+
+    step = {"per_device_train_batch_size": len(rows), **compare.ONE_PLAIN_STEP}
+    run = compare.train(family, data, tmp_path / "run", fast=fast, lora_weight_path=start, **step)
+
+    before, after = compare.saved_tensors(start), compare.saved_tensors(run)
+    assert compare.losses(run) == pytest.approx([loss.item()], rel=1e-5)
+    assert compare.relative_error({name: before[name] - after[name] for name in after}, expected) < 1e-4
+    fell_back = "Using the plain one" in capsys.readouterr().err
+    assert fell_back == (fast and family == "lfm2_vl")
+    work = json.loads((run / "summary.json").read_text())["work"]
+    if fast and family not in ("lfm2_vl", "text"):
+        assert work["tower_runs"] < work["media"]
+        assert work["tokens_computed"] < work["tokens"] * (1 if family == "mllama" else 0.95)
+
+
+@every_family
+def test_the_run_reloads_in_stock_transformers(family, tmp_path):
+    rows = rows_for(family)
+    parts = {} if family == "text" else {"projector_tuning": "full", "vision_tuning": "lora"}
+    data = write_rows(tmp_path, rows)
+    settings = {"max_steps": 2, "learning_rate": 0.01, "per_device_train_batch_size": len(rows), **parts}
+    run = compare.train(family, data, tmp_path / "run", eval_data_path=data, max_new_tokens=4, **settings)
+
+    model, processor = compare.stock_model(family, run), oracle.load_processor(run)
+    with torch.no_grad():
+        loss = oracle.step_loss(model, processor, rows, tmp_path, FAMILIES[family][1])
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["after"]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert summary["after"]["loss"] < summary["before"]["loss"]
+
+    answers = [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+    tokenizer = getattr(processor, "tokenizer", processor)
+    for number in (1, len(rows)):
+        record = rows[number - 1]
+        inputs = oracle.stock_inputs(processor, record, tmp_path, turns=-1, as_prompt=True)
+        stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(FAMILIES[family][1])]
+        generated = model.generate(**inputs, max_new_tokens=4, do_sample=False, eos_token_id=stops)
+        stock = tokenizer.decode(generated[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        assert [each["answer"] for each in answers if each["row"] == number][-1] == stock.strip()
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "text"])
+def test_cached_tower_outputs_serve_a_projector_that_trains(family, tmp_path):
+    rows = rows_for(family)
+    data = write_rows(tmp_path, rows)
+    settings = {"projector_tuning": "full", "per_device_train_batch_size": len(rows)} | compare.ONE_PLAIN_STEP
+    settings |= {"max_steps": 2, "learning_rate": 0.1}
+    fast, plain = (
+        compare.train(family, data, tmp_path / str(fast), fast=fast, **settings) for fast in (True, False)
+    )
+    assert compare.losses(fast) == pytest.approx(compare.losses(plain), rel=1e-5)
+    assert compare.relative_error(compare.saved_tensors(fast), compare.saved_tensors(plain)) < 1e-5
+    work = json.loads((fast / "summary.json").read_text())["work"]
+    assert work["tower_runs"] <= 8 or family == "lfm2_vl"
+
+
+@pytest.mark.parametrize("family", WITH_VIDEO)
+def test_pictures_and_clips_of_unequal_length_in_one_row(family, tmp_path):
+    rows = [
+        row(
+            "<video> then <image> then <video>",
+            "yes",
+            image="a.png",
+            video=[{"path": "one.mp4", "end": 0.5}, "two.mp4"],
+        ),
+        row("<image><video>", "no", image="b.png", video="two.mp4"),
+    ]
+    data = write_rows(tmp_path, rows)
+    settings = {"max_steps": 2, "learning_rate": 0.01, "eval_data_path": data, "max_new_tokens": 2}
+    fast, plain = (
+        compare.train(family, data, tmp_path / str(fast), fast=fast, **settings) for fast in (True, False)
+    )
+    assert compare.losses(fast) == pytest.approx(compare.losses(plain), rel=1e-4)
+
+
+def test_each_answer_is_learned_as_served_when_the_template_rewrites_earlier_turns(tmp_path):
+    (tmp_path / "template.jinja").write_text(templates.THINKING)
+    data = write_rows(tmp_path, [row("one?", "<think>hm</think>red", "two?", "<think>ah</think>blue")])
+    task, (example,) = encoded("text", data, chat_template=tmp_path / "template.jinja")
+    decode = task.encoder.tokenizer.decode
+    labels = [strand.labels(strand.ids()) for strand in example.strands]
+    assert [decode(each[each >= 0]) for each in labels] == [
+        "<think>hm</think>red<|im_end|>",
+        "<think>ah</think>blue<|im_end|>",
+    ]
+    assert "hm" not in decode(example.strands[1].ids())
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "llava_next", "internvl", "mllama"])
+def test_lengths_for_many_picture_sizes_are_the_stock_processors(family, tmp_path):
+    from PIL import Image
+
+    rows = []
+    for index in range(24):
+        Image.new("RGB", (30 + 7 * index, 200 - 6 * index), "red").save(tmp_path / f"{index}.png")
+        rows.append(row("<image>?", "red", image=f"{index}.png"))
+    _, examples = encoded(family, write_rows(tmp_path, rows))
+    processor = oracle.load_processor(tiny_model(family))
+    stock = [oracle.stock_inputs(processor, record, tmp_path)["input_ids"][0].tolist() for record in rows]
+    assert [example.strands[0].ids().tolist() for example in examples] == stock
