@@ -1,0 +1,101 @@
+"""The run in pictures, for report.html and for the web page."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from vlmtune.console import duration, size
+from vlmtune.report.charts import charts
+from vlmtune.report.markup import fragment
+from vlmtune.report.run_files import Run, numbers
+from vlmtune.settings.schema import PARTS, Settings
+
+State = Literal["starting", "training", "stopping", "stopped", "failed", "unfinished", "finished"]
+
+ACTIVITIES = {
+    "check": "Checking rows",
+    "tower": "Vision tower",
+    "language_model": "Forward and backward",
+    "optimizer": "Optimizer",
+    "data": "Waiting for data",
+    "evaluation": "Evaluation",
+    "saving": "Saving",
+}
+SCORE_NAMES = {
+    "exact_match": "Exact match",
+    "anls": "ANLS",
+    "rouge_l": "ROUGE-L",
+    "bleu": "BLEU",
+    "loss": "Loss",
+    "m_viou": "Mean vIoU",
+    "m_tiou": "Mean tIoU",
+    "m_gt_viou": "Mean vIoU, true interval",
+    "viou@0.3": "vIoU above 0.3",
+    "viou@0.5": "vIoU above 0.5",
+}
+
+
+def run_fragment(run: Run, state: State, message: str = "") -> str:
+    spent = sorted(numbers(run.summary.get("seconds")).items(), key=lambda each: -each[1])
+    all_seconds = sum(seconds for _, seconds in spent if seconds > 0)
+    versions = run.settings.get("versions")
+    return fragment(
+        "run.html",
+        run=run,
+        state=state,
+        message=message,
+        description=description(run),
+        figures=_figures(run, state),
+        charts=charts(run.history, numbers(run.summary.get("before")).get("loss")),
+        score_names=SCORE_NAMES,
+        activities=[(ACTIVITIES.get(name, name), s, s / all_seconds) for name, s in spent if s > 0],
+        savings=_savings(numbers(run.summary.get("work"))),
+        settings=changed_settings(run),
+        versions=versions if isinstance(versions, dict) else {},
+        now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
+    )
+
+
+def description(run: Run) -> str:
+    settings, ways = run.settings, []
+    for tuning, way in (("lora", "QLoRA" if settings.get("q_lora") else "LoRA"), ("full", "full tuning")):
+        if parts := [part for part in PARTS if settings.get(f"{part}_tuning") == tuning]:
+            ways.append(f"{way} ({', '.join(parts)})")
+    return " · ".join(str(each) for each in (settings.get("task"), *ways, settings.get("dtype")) if each)
+
+
+def changed_settings(run: Run) -> dict[str, Any]:
+    defaults = Settings().model_dump(mode="json")
+    changed = {name: value for name, value in run.settings.items() if value != defaults.get(name, value)}
+    return {name: " ".join(map(str, v)) if isinstance(v, list) else str(v) for name, v in changed.items()}
+
+
+def _figures(run: Run, state: State) -> list[tuple[str, str, str]]:
+    """Each with its label, its value and a remark."""
+    history, summary, figures = run.history, numbers(run.summary), []
+    for score in run.scores[:1]:
+        before = "held out" if score.before is None else f"held out, from {score.text(score.before)}"
+        figures.append((SCORE_NAMES.get(score.name, score.name), score.text(score.after), before))
+    if (loss := history.curves["loss"]).points:
+        figures.append(("Loss", f"{loss.last:.4g}", f"last step, from {loss.points[0].mean:.4g}"))
+        figures.append(("Steps", f"{history.step:,}", f"{history.epoch:.3g} epochs"))
+    speed = f"{history.rows / history.seconds:,.1f} rows a second" if history.seconds > 0 else ""
+    if "train_seconds" in summary:
+        figures.append(("Time", duration(summary["train_seconds"]), speed))
+    elif state == "training" and (done := run.share_done):
+        figures.append(("Time left", duration(history.seconds * (1 - done) / done), speed))
+    if summary.get("peak_memory"):
+        figures.append(("Peak memory", size(summary["peak_memory"]), ""))
+    if summary.get("rows_skipped"):
+        figures.append(("Rows skipped", f"{summary['rows_skipped']:,}", "see the findings"))
+    return figures
+
+
+def _savings(work: dict[str, float]) -> list[str]:
+    savings = []
+    if 0 < work.get("tower_runs", 0) < work.get("media", 0):
+        savings.append(f"The tower ran {work['tower_runs']:,} times for {work['media']:,} uses of a medium.")
+    if 0 < work.get("tokens_computed", 0) < work.get("tokens", 0):
+        savings.append(
+            f"Sharing prefixes left {work['tokens_computed']:,} of {work['tokens']:,} tokens to compute."
+        )
+    return savings

@@ -1,0 +1,74 @@
+"""report.html and the model card, kept current while a run trains. Nothing here can fail the run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+
+from vlmtune.console import notice
+from vlmtune.data.sample import Row
+from vlmtune.engine.events import Event, Follower
+from vlmtune.engine.run_folder import RunFolder
+from vlmtune.report.markup import document
+from vlmtune.report.model_card import CARD, is_replaceable, model_card
+from vlmtune.report.run_files import RunFiles
+from vlmtune.report.run_page import State, run_fragment
+
+REPORT = "report.html"
+SECONDS_BETWEEN_REWRITES = 15
+# Where rewriting is slow, as on a network disk, it happens less often.
+MOST_SHARE_OF_TIME = 0.002
+
+
+class Reporter:
+    def __init__(self, folder: Path, held_out: Sequence[Row] = ()) -> None:
+        self.folder, self.files = folder, RunFiles(folder, held_out)
+        self.next_rewrite = 0.0
+        self.has_complained = False
+
+    def follow(self, event: Event) -> None:
+        if (started := monotonic()) >= self.next_rewrite:
+            self.write_report("training")
+            ended = monotonic()
+            # The first one also pays for compiling the templates.
+            cost = ended - started if self.next_rewrite else 0
+            self.next_rewrite = ended + max(SECONDS_BETWEEN_REWRITES, cost / MOST_SHARE_OF_TIME)
+
+    def write_report(self, state: State, message: str = "") -> None:
+        def page() -> str:
+            body = run_fragment(self.files.read(), state, message)
+            return document(self.folder.name, body, reloads=state == "training")
+
+        self._write(REPORT, page)
+
+    def write_card(self) -> None:
+        if is_replaceable(self.folder / CARD):
+            self._write(CARD, lambda: model_card(self.files.read()))
+
+    def _write(self, name: str, text: Callable[[], str]) -> None:
+        try:
+            with RunFolder(str(self.folder)).staging(name) as partial:
+                partial.write_text(text(), encoding="utf-8", newline="\n")
+                partial.replace(self.folder / name)
+        except Exception as error:
+            if not self.has_complained:
+                self.has_complained = True
+                with suppress(OSError):
+                    notice(
+                        f"{name} is not up to date, which does not affect the run: {error.__cause__ or error}"
+                    )
+
+
+@contextmanager
+def keep_current(folder: Path, held_out: Sequence[Row] = ()) -> Iterator[Follower]:
+    """`held_out` are the samples behind predictions.jsonl, for media that a path alone does not give."""
+    reporter = Reporter(folder, held_out)
+    try:
+        yield reporter.follow
+    except BaseException as error:
+        reporter.write_report("unfinished", str(error) or type(error).__name__)
+        raise
+    else:
+        reporter.write_report("finished")
+    finally:
+        reporter.write_card()
