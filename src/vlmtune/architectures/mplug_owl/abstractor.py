@@ -75,8 +75,10 @@ class MplugOwlAbstractor(nn.Module):
         is_video, count = frames.shape[1] > 1, spatial_queries.shape[1]
         queries = torch.cat([spatial_queries, temporal_queries], dim=1) if is_video else spatial_queries
         queries = queries.expand(len(frames), -1, -1)
+        # A tower that trains is held in float32, which a frozen bf16 LayerNorm does not take on a CPU.
+        context = frames.flatten(1, 2).to(self.vit_eos.dtype)
         for layer in self.encoder["layers"].children():
-            queries = layer.get_submodule("crossattention")(queries, frames.flatten(1, 2))
+            queries = layer.get_submodule("crossattention")(queries, context)
         tokens = self.visual_fc(queries[:, :count])
         if is_video:
             tokens = tokens + self.temporal_visual_fc(queries[:, count:])

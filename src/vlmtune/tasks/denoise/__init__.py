@@ -1,0 +1,1 @@
+"""The mixture-of-denoisers objective, on plain text."""
