@@ -15,3 +15,24 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache_home}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def command(capfd):
+    """Run the command line in this process: `code, output, errors = command("train", ...)`."""
+    from vlmtune.cli.main import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        code = main(list(map(str, arguments)))
+        return code, *capfd.readouterr()
+
+    return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

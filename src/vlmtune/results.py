@@ -15,6 +15,8 @@ class CheckResult:
     rows: int
     findings: list[Finding]
     ok: bool
+    # With gpu_memory: the estimated peak of tensors, in bytes.
+    estimated_memory: int | None = None
 
     @classmethod
     def of(cls, rows: int, findings: Sequence[Finding], skip_bad_rows: bool = False) -> "CheckResult":
@@ -26,10 +28,9 @@ class CheckResult:
 
     def to_dict(self) -> dict[str, Any]:
         fields = ("code", "severity", "file", "row", "message", "fix")
-        return {
-            "rows": self.rows,
-            "findings": [{name: getattr(f, name) for name in fields} for f in self.findings],
-        }
+        findings = [{name: getattr(finding, name) for name in fields} for finding in self.findings]
+        estimate = {"estimated_memory": self.estimated_memory} if self.estimated_memory else {}
+        return {"rows": self.rows, "findings": findings, **estimate}
 
 
 @dataclass(frozen=True)

@@ -92,4 +92,8 @@ def step_loss(model, processor, rows, folder, end_token):
 
 
 def load_processor(folder):
-    return AutoProcessor.from_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(folder)
+    processor.chat_template = (
+        processor.chat_template or processor.tokenizer.chat_template
+    )  # Phi-4 drops its own
+    return processor

@@ -17,6 +17,9 @@ class QwenVL(Family):
             each.size = type(each.size)(shortest_edge=smallest, longest_edge=pixels**2)
         return True
 
+    def encode(self, model: Any, inputs: Tensors) -> Tensors:
+        return super().encode(model, {name: v for name, v in inputs.items() if name != "second_per_grid_ts"})
+
     def feature_arguments(self, model: Any, ids: torch.Tensor, media: Sequence[Seen]) -> dict[str, Any]:
         layouts = [(medium.slot, medium.layout) for medium in media]
         return super().feature_arguments(model, ids, media) | _grid_arguments(model.config, ids, layouts)
@@ -51,6 +54,9 @@ def _grid_arguments(config: Any, ids: torch.Tensor, layouts: Sequence[tuple[Kind
     for kind in {kind for kind, _ in layouts}:
         grids = [layout[f"{kind}_grid_thw"] for slot, layout in layouts if slot == kind]
         arguments[f"{kind}_grid_thw"] = torch.cat(grids).to(ids.device, non_blocking=True)
+    # Qwen2.5-VL spaces a video's positions by the true time between its frames.
+    if seconds := [layout["second_per_grid_ts"] for _, layout in layouts if "second_per_grid_ts" in layout]:
+        arguments["second_per_grid_ts"] = torch.cat(seconds)
     return arguments
 
 

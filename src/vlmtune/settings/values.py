@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -70,6 +71,11 @@ def _pairs(value: Any) -> Any:
     return pairs
 
 
+def _binary_units(value: Any) -> Any:
+    """A GPU sold as 24 GB has 24 GiB."""
+    return re.sub(r"(?i)(?<=[\d\s])([kmgt])b?$", r"\1iB", value.strip()) if isinstance(value, str) else value
+
+
 def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -79,6 +85,6 @@ Paths = Annotated[list[str], BeforeValidator(_texts)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(_pairs)]
 Columns = Annotated[dict[str, Text], BeforeValidator(_pairs)]
-Size = Annotated[ByteSize, PlainSerializer(int)]
+Size = Annotated[ByteSize, BeforeValidator(_binary_units), PlainSerializer(int)]
 TrackerNames = BeforeValidator(_trackers)
 AnyCase = BeforeValidator(_lower_case)

@@ -22,7 +22,8 @@ def blocks_of(model: Any, family: Family, part: str) -> list[torch.nn.Module]:
     return [
         module
         for path, module in model.named_modules()
-        if isinstance(module, GradientCheckpointingLayer) and part_of(family, f"{path}.weight") == part
+        if (isinstance(module, GradientCheckpointingLayer) or type(module).__name__.endswith("EncoderLayer"))
+        and part_of(family, f"{path}.weight") == part
     ]
 
 

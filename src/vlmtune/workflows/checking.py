@@ -1,10 +1,16 @@
 """`check`: the inspection alone."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from rich.console import Console
 
 from vlmtune.checks.inspection import Inspection
+from vlmtune.checks.memory import check_memory, usable
 from vlmtune.checks.overview import overview
+from vlmtune.console import size
 from vlmtune.finding_text import findings_text
+from vlmtune.findings import InputError
 from vlmtune.results import CheckResult, bad_rows
 from vlmtune.settings.schema import Settings
 from vlmtune.workflows.quiet import quiet_libraries
@@ -17,17 +23,42 @@ def show_inspection(inspection: Inspection, output: Console, with_findings: bool
             output.print(text, end="\n\n")
 
 
+def _estimate(inspection: Inspection) -> int | None:
+    assert inspection.task is not None
+    try:
+        peak, findings = check_memory(inspection.task, inspection.training)
+    except InputError as error:
+        peak, findings = None, error.findings
+    inspection.findings += findings
+    return peak
+
+
 @quiet_libraries()
-def check(settings: Settings, output: Console | None = None) -> CheckResult:
-    inspection = Inspection(settings)
+def check(
+    settings: Settings, output: Console | None = None, on_done: Callable[[Inspection], None] | None = None
+) -> CheckResult:
+    if settings.gpu_memory is not None:
+        dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+        settings = settings.model_copy(update={"device": "cpu", "dtype": dtype})
+    inspection, peak = Inspection(settings), None
     if inspection.check_rows():
-        inspection.check_model(whole_step=True)
-    result = inspection.result
+        if settings.gpu_memory is None:
+            inspection.check_model(whole_step=True)
+        else:
+            peak = _estimate(inspection)
+    result = replace(inspection.result, estimated_memory=peak)
     if output:
         show_inspection(inspection, output)
+        if peak and settings.gpu_memory:
+            fits = "fits" if peak <= usable(settings.gpu_memory) else "does not fit"
+            output.print(
+                f"Estimated peak of tensors: {size(peak)}. The run {fits} in {size(settings.gpu_memory)}."
+            )
         bad = bad_rows(result.findings)
         verdict = "Ready to train." if result.ok else "Not ready to train."
         output.print(
             f"Checked {result.rows:,} rows; {bad:,} {'has' if bad == 1 else 'have'} errors. {verdict}"
         )
+    if on_done:
+        on_done(inspection)
     return result

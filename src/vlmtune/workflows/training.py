@@ -9,11 +9,12 @@ from vlmtune.checks.inspection import Inspection
 from vlmtune.console import console, notice
 from vlmtune.engine.display import progress_display
 from vlmtune.engine.evaluation import assess, prediction_records
-from vlmtune.engine.events import EventLog
+from vlmtune.engine.events import EventLog, Follower
 from vlmtune.engine.loop import Loop, Progress
 from vlmtune.engine.run_folder import FINDINGS, PREDICTIONS, SUMMARY, RunFolder
 from vlmtune.engine.trackers import trackers
 from vlmtune.findings import Finding, InputError
+from vlmtune.report.run_report import keep_current
 from vlmtune.results import TrainResult, bad_rows
 from vlmtune.settings.run_file import RUN_FILE, run_file_text
 from vlmtune.settings.schema import PARTS, Settings, learning_rate_of, tuning_of
@@ -50,7 +51,8 @@ def train(settings: Settings) -> TrainResult:
         assert inspection.backend and inspection.plan
         progress = starting_point(settings, folder, inspection.backend, inspection.plan)
         origin = started + inspection.loading_seconds - progress.train_seconds
-        return _run(inspection, folder, progress, lambda: perf_counter() - origin)
+        with keep_current(folder.path, [example.sample for example in inspection.held_out]) as report:
+            return _run(inspection, folder, progress, lambda: perf_counter() - origin, report)
 
 
 def _resolved(settings: Settings) -> Settings:
@@ -63,7 +65,11 @@ def _resolved(settings: Settings) -> Settings:
 
 
 def _run(
-    inspection: Inspection, folder: RunFolder, progress: Progress, elapsed: Callable[[], float]
+    inspection: Inspection,
+    folder: RunFolder,
+    progress: Progress,
+    elapsed: Callable[[], float],
+    report: Follower,
 ) -> TrainResult:
     settings, backend, plan, held_out = (
         inspection.settings,
@@ -93,7 +99,7 @@ def _run(
     interval = plan.every(settings.logging_steps)
     with trackers(settings, folder.path, progress.step, interval) as track:
         with progress_display(progress.step, plan.total_steps, interval) as show:
-            log = EventLog(folder, progress.metrics_lines, [show, track])
+            log = EventLog(folder, progress.metrics_lines, [show, track, report])
             loop = Loop(backend, plan, held_out, folder, log, progress, elapsed)
             loop.run()
         backend.adopt_average()

@@ -165,9 +165,13 @@ class Collator:
         special = self.encoder.adds_special_tokens(texts[0])
         with self.padding_lock:
             processor = self._padding_processor
-            tokenizer_of(processor).padding_side = side
             inputs = processor(
-                text=texts, padding=True, add_special_tokens=special, return_tensors="pt", **media
+                text=texts,
+                padding=True,
+                padding_side=side,
+                add_special_tokens=special,
+                return_tensors="pt",
+                **media,
             )
         for strand, row, ids, mask in zip(
             strands, rows, inputs["input_ids"], inputs["attention_mask"], strict=True

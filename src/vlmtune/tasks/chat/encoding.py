@@ -14,7 +14,7 @@ from vlmtune.data.sample import IMAGE_MARK, VIDEO_MARK, Sample
 from vlmtune.families.spec import Family, Kind
 from vlmtune.findings import Finding, InputError
 from vlmtune.media.errors import MediaError
-from vlmtune.media.sources import MediaSource
+from vlmtune.media.sources import MediaSource, VideoSource
 from vlmtune.media.survey import MediaInfo
 from vlmtune.settings.schema import Settings
 from vlmtune.tasks.chat.media_inputs import MediaInputs
@@ -101,7 +101,9 @@ class Encoder:
         """The generation prompt after the sample's first `turns` turns."""
         text = self.template.render(sample.turns[:turns], as_prompt=True)
         earlier = self.template.transcripts(sample.turns[:turns])[-1] if turns > 2 else None
-        spans = earlier.answers if earlier and text.startswith(earlier.text[: earlier.answers[-1].stop]) else ()
+        spans = (
+            earlier.answers if earlier and text.startswith(earlier.text[: earlier.answers[-1].stop]) else ()
+        )
         expanded = self._expand(Transcript(text, turns, spans), sample, media)
         strand = self._strand(sample, expanded, self._tokenize([expanded.text])[0])
         return replace(strand, answers=(), answered=strand.answers, whole_loss=False)
@@ -142,6 +144,10 @@ class Encoder:
             alone = not (self.family.images_interact and kind == "image" and len(sample.images) > 1)
             info = surveyed[source]
             assert isinstance(info, MediaInfo)
+            if isinstance(source, VideoSource):
+                # Processors work out the rate of sampling from this count, so it must cover just the clip.
+                seconds = min(source.end or info.duration, info.duration) - (source.start or 0)
+                info = replace(info, total_frames=max(len(info.indices), round(seconds * info.fps)))
             media.append(Medium(source, info, kind, alone, self.inputs.expansion(kind, info, alone)))
         return media
 
@@ -159,17 +165,16 @@ class Encoder:
                 f"The template writes {len(found)} placeholders for {sum(map(len, waiting.values()))} media."
             )
             raise RowProblem("template-drops-text", message, f"Keep media in user turns. {OWN_TEMPLATE}")
-        pieces, placed, marks, position = [], [], [], 0
-        for match in found:
-            medium = waiting[self.markers[match.group()]].pop(0)
-            expansion = medium.expansion
-            # Two runs side by side stay two tokens, and so still stand for two media.
-            pieces += [transcript.text[position : match.start()], expansion.text]
-            added = len(expansion.text) - len(match.group()), expansion.placeholders - len(expansion.runs)
-            marks.append((match.start(), *added))
-            placed.append(medium)
-            position = match.end()
-        return _Expanded(transcript, "".join([*pieces, transcript.text[position:]]), tuple(placed), marks)
+        if not found:
+            return _Expanded(transcript, transcript.text, (), [])
+        texts = ([medium.expansion.text for medium in waiting[kind]] for kind in ("image", "video"))
+        (text,), (replaced,) = self.template.processor.get_text_with_replacements([transcript.text], *texts)
+        placed, marks = [], []
+        for each in replaced:
+            placed.append(medium := waiting[each["type"]].pop(0))
+            tokens = medium.expansion.placeholders - len(medium.expansion.runs)
+            marks.append((each["span"][0], len(each["replacement"]) - len(each["text"]), tokens))
+        return _Expanded(transcript, text, tuple(placed), marks)
 
     def _tokenize(self, texts: list[str]) -> list[Any]:
         encodings: list[Any] = [None] * len(texts)

@@ -28,7 +28,8 @@ class ChatLoss(torch.nn.Module):
         self.attention.use_packed(batch.layout is not None)
         inputs = to_device(batch.inputs, self.tower.device)
         if batch.media is None:
-            return to_device(inputs, self.tower.device, self.model.base_model.dtype)
+            pixels = {name: value for name, value in inputs.items() if "pixel" in name}
+            return inputs | to_device(pixels, self.tower.device, self.model.base_model.dtype)
         ids = inputs.pop("input_ids")
         return inputs | self.family.feature_arguments(self.model, ids, self.tower.see(batch.media))
 

@@ -72,7 +72,7 @@ class MediaInputs:
         """The processor is asked once for each size, and with no pixels if it can do without."""
         shape: tuple[Any, ...] = (kind, alone, info.width, info.height)
         if kind == "video":
-            shape += (tuple(info.indices), info.fps, info.duration)
+            shape += (tuple(info.indices), info.fps, info.duration, info.total_frames)
         elif self.family.fixed_image_tokens:
             shape = (kind,)
         if shape not in self.expansions:

@@ -17,19 +17,28 @@ BYTES_A_TRAINED_WEIGHT = 12
 
 
 class PassBudget:
-    def __init__(self, task: Task, family: Family, lengths: Sequence[int], packed: bool) -> None:
-        settings, device = task.settings, task.device
+    def __init__(
+        self,
+        task: Task,
+        family: Family,
+        lengths: Sequence[int],
+        packed: bool,
+        pretend: tuple[str, float] | None = None,
+    ) -> None:
+        """`pretend` is a kind of device and its free bytes, for an estimate made on another machine."""
+        settings = task.settings
+        device, free = pretend or (task.device.type, free_memory(task.device))
         self.packed, self.longest = packed, max(lengths)
         self.rows = settings.per_device_train_batch_size
-        self.tokens = settings.max_tokens_per_pass or min(MOST_TOKENS[device.type], self.rows * self.longest)
+        self.tokens = settings.max_tokens_per_pass or min(MOST_TOKENS[device], self.rows * self.longest)
         self.may_recompute = settings.gradient_checkpointing == "auto"
         self.recomputation = Recomputation(task.model, family)
         if settings.gradient_checkpointing is True:
             self.recomputation.set(len(self.recomputation.language))
         elif self.may_recompute:
             trained = sum(weight.numel() for weight in task.trained_parameters().values())
-            room = free_memory(device) * USABLE_MEMORY - trained * BYTES_A_TRAINED_WEIGHT
-            fewest = max(self.longest, FEWEST_TOKENS[device.type])
+            room = free * USABLE_MEMORY - trained * BYTES_A_TRAINED_WEIGHT
+            fewest = max(self.longest, FEWEST_TOKENS[device])
             while True:
                 self.recomputation.fit(self.largest_pass, task.dtype, room)
                 if not (self.recomputation.count and packed and self.tokens >= 2 * fewest):

@@ -47,20 +47,20 @@ def noise_like(medium: Medium) -> Any:
 def fast_path_fault(
     module: ChatLoss, collator: Collator, strands: Sequence[Strand], dtype: torch.dtype
 ) -> str | None:
-    """None if the two paths agree. An error on the plain path is the model's, and is raised."""
+    """None if the two paths agree. If the plain path itself fails, the trial step will say why."""
     model, family = module.model, module.family
     kinds = getattr(model.config.get_text_config(), "layer_types", None)
     spared = repeats(blocks_of(model, family, "language"), kinds) + module.tower.blocks[1:]
-    with passing_over(spared):
-        plain = _outcome(module, [collator.padded([strand], noise_like) for strand in strands])
-        try:
-            groups = [strands] if family.speedups.packing else [[strand] for strand in strands]
+    groups = [strands] if family.speedups.packing else [[strand] for strand in strands]
+    try:
+        with passing_over(spared):
+            plain = _outcome(module, [collator.padded([strand], noise_like) for strand in strands])
             fast = _outcome(module, [collator.packed(group, noise_like) for group in groups])
-            errors = [
-                ((a - b).norm() / b.norm().clamp(min=1e-3)).item() for a, b in zip(fast, plain, strict=True)
-            ]
-        except Exception as error:  # a model that does not take the fast path's arguments may raise anything
-            return f"it raised {type(error).__name__}: {str(error)[:200]}"
+        errors = [
+            ((a - b).norm() / b.norm().clamp(min=1e-3)).item() for a, b in zip(fast, plain, strict=True)
+        ]
+    except Exception as error:  # a model that does not take the fast path's arguments may raise anything
+        return f"it raised {type(error).__name__}: {str(error)[:200]}"
     is_off = any(not error <= TOLERANCES[dtype] for error in errors) and all(
         t.isfinite().all() for t in plain
     )

@@ -99,8 +99,8 @@ class ChatTask(Task):
         findings = model_check.check_tokens(self.tower, examples)
         try:
             findings += model_check.check_placeholders(self.tower, examples, self.autocast)
-        except (AttributeError, TypeError) as error:
-            self._use_plain_path(f"its tower cannot be run apart: {error}")
+        except Exception as error:  # if the fault is not the fast path's, the trial step will name it
+            self._use_plain_path(f"its tower does not run apart: {str(error)[:200]}")
         return self.template.warnings + findings
 
     def start(self, examples: Sequence[ChatExample]) -> None:

@@ -1,0 +1,55 @@
+"""The ranks of a run, and the small agreements between them. `World` is one process, alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+# Says what a rank is doing, as words to follow "Rank 1 died".
+Activity = Callable[[int], str]
+
+
+class World:
+    rank, ranks = 0, 1
+    activity: Activity | None = None
+
+    @property
+    def is_lead(self) -> bool:
+        """The lead alone speaks, and writes whatever is not sharded."""
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value. It returns once all have called it."""
+        return [value]
+
+    def meet(self) -> None:
+        self.gather(None)
+
+    @contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        """A failure leaves the activity in place, for the message about it."""
+        self.activity = activity
+        yield
+        self.activity = None
+
+
+class Ranks(World):
+    """Agreements go over gloo: they do not wait for a GPU, and they fail at once when a rank dies."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.ranks = group, dist.get_rank(), dist.get_world_size()
+
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self.ranks
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
+def is_lost_contact(error: BaseException | None) -> bool:
+    """Whether a collective call broke. That is the effect of a failure on another rank, not its cause."""
+    if error is None:
+        return False
+    from_gloo = type(error) is RuntimeError and "gloo/transport" in str(error)
+    return from_gloo or isinstance(error, dist.DistError) or is_lost_contact(error.__cause__)

@@ -1,0 +1,221 @@
+"""DeepSpeed's ZeRO stages 2 and 3. Every use of DeepSpeed's private parts is here.
+
+DeepSpeed runs in its float32 mode, on vlmtune's own optimizer. Precision, loss scaling and clipping stay with
+the loop, so that they mean what they mean in one process.
+"""
+
+import io
+import logging
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlmtune.engine.optimizer import build_optimizer
+from vlmtune.engine.parallel.deepspeed_file import zero_options
+from vlmtune.engine.parallel.lockstep import Lockstep
+from vlmtune.engine.parallel.shell import Shell
+from vlmtune.engine.state import Piece
+from vlmtune.findings import Finding, InputError
+
+# DeepSpeed's own default would hold 2 GB of float32 for each bucket.
+LARGEST_BUCKET = {"cpu": 2**22, "cuda": 2**26}
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    with redirect_stdout(io.StringIO()):
+        import deepspeed
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # On CPUs it would first spend a minute compiling an all-reduce that gloo already has.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class Zero(Lockstep):
+    stage: int
+    root: Any
+
+    def shard(self, weights: dict[str, torch.nn.Parameter]) -> dict[str, torch.Tensor]:
+        self.weights, self.deepspeed = weights, _import_deepspeed(self.task.device)
+        self.optimizer = optimizer = build_optimizer(self.task, weights)
+        self.has_gradients, self.factor, self.parts_moved = False, None, set()
+        # DeepSpeed steps the optimizer it is given, once it has laid the gradients beside the weights.
+        self.real_step = optimizer.step
+        optimizer.step = self._step_partitions  # type: ignore[method-assign,assignment]
+        os.environ.setdefault("LOCAL_RANK", "0")
+        backend = "nccl" if self.task.device.type == "cuda" else "gloo"
+        config = self._config()
+        with redirect_stdout(io.StringIO()):
+            self.deepspeed.init_distributed(backend, dist_init_required=False)
+            self.root, self.zero, *_ = self.deepspeed.initialize(
+                model=self.shell(config), optimizer=optimizer, config=config, dist_init_required=False
+            )
+        return {str(index): partition for index, partition in enumerate(self.partitions())}
+
+    def _config(self) -> dict[str, Any]:
+        settings, device = self.task.settings, self.task.device
+        bucket = min(LARGEST_BUCKET[device.type], sum(weight.numel() for weight in self.weights.values()))
+        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket}
+        if self.stage == 3:
+            zero |= {
+                "stage3_prefetch_bucket_size": LARGEST_BUCKET[device.type],
+                "stage3_max_reuse_distance": 0,
+            }
+        zero |= zero_options(settings.deepspeed) if settings.deepspeed else {}
+        if self.stage == 2:
+            zero.pop("offload_param", None)
+        if settings.offload_optimizer:
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+        try:
+            self.deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**zero)
+        except ValueError as error:
+            message = f"DeepSpeed refuses its zero_optimization: {' '.join(str(error).split())[:300]}"
+            finding = Finding("bad-deepspeed-file", message, "Correct the value.", file=settings.deepspeed)
+            raise InputError(finding) from None
+        return {
+            "zero_optimization": zero,
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0.0,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    @abstractmethod
+    def shell(self, config: dict[str, Any]) -> Shell: ...
+
+    @abstractmethod
+    def partitions(self) -> list[torch.Tensor]:
+        """The flat float32 tensors that this rank updates."""
+
+    @abstractmethod
+    def norms(self) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Give the model the partitions' values, after a change that was not a step."""
+
+    def run_pass(self, forward: Callable[[], torch.Tensor], scale: float, is_last: bool) -> torch.Tensor:
+        self.root.set_gradient_accumulation_boundary(is_last)
+        loss = self.root(forward)
+        self.root.backward(loss * scale)
+        self.has_gradients = is_last
+        return loss
+
+    def step_norm(self, scale: float) -> torch.Tensor:
+        norms = torch.tensor([float(norm) for norm in self.norms()])
+        # DeepSpeed gives -1 for a norm that is not finite.
+        return norms.where(norms >= 0, torch.nan).norm() / scale
+
+    def step_optimizer(self, gradient_factor: float) -> None:
+        self._step(gradient_factor)
+
+    def discard_gradients(self) -> None:
+        if self.has_gradients:
+            self._step(None)
+
+    def parts_with_gradient(self) -> set[str | None]:
+        self.discard_gradients()
+        return set().union(*self.world.gather(self.parts_moved))
+
+    def _step(self, factor: float | None) -> None:
+        """Only a step clears DeepSpeed's gradients. With no `factor`, it changes no weight."""
+        self.has_gradients, self.factor, self.parts_moved = False, factor, set()
+        self.root.step()
+
+    def _step_partitions(self) -> None:
+        assert self.optimizer is not None
+        for group in self.optimizer.param_groups:
+            for partition in group["params"]:
+                if self.factor is not None:
+                    partition.grad.mul_(self.factor)
+                elif partition.grad.any():
+                    self.parts_moved.add(group["part"])
+        if self.factor is not None:
+            self.real_step()
+
+    def adopt_average(self) -> None:
+        if self.average:
+            super().adopt_average()
+            self.publish()
+
+    def load_state(self, folder: Path) -> None:
+        super().load_state(folder)
+        self.publish()
+
+
+class Zero2(Zero):
+    stage, shards_weights = 2, False
+
+    def shell(self, config: dict[str, Any]) -> Shell:
+        """DeepSpeed never sees the frozen weights, which may therefore be of any type, 4-bit included."""
+        return Shell(weights=self.weights.values())
+
+    def partitions(self) -> list[torch.Tensor]:
+        return self.zero.single_partition_of_fp32_groups
+
+    def norms(self) -> list[torch.Tensor]:
+        return [self.zero.scaled_global_norm()]
+
+    def publish(self) -> None:
+        self.zero.update_lp_params()
+
+    def pieces(self) -> list[Piece]:
+        pieces = []
+        for name, weight in self.weights.items():
+            if held := weight._hp_mapping:  # type: ignore[attr-defined]
+                within, flat = held.lp_fragment_address, held.hp_fragment_address
+                holder = str(held.param_group_index)
+                pieces.append(Piece(name, self.shapes[name], within.start, within.numel, holder, flat.start))
+        return pieces
+
+    def whole(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.detach()
+
+
+class Zero3(Zero):
+    stage = 3
+
+    def shell(self, config: dict[str, Any]) -> Shell:
+        offload = config["zero_optimization"].get("offload_param", {}).get("device")
+        for block in self.blocks:
+            self.task.read_block(block)
+            # As a leaf, a block is gathered in one call, whichever of its layers a pass then uses.
+            self.deepspeed.utils.set_z3_leaf_module(block, True)
+            self.deepspeed.zero.Init(block, config_dict_or_path=config, remote_device=offload)
+        return Shell(self.blocks, self.loose)
+
+    def anchors_blocks(self) -> bool:
+        """A leaf's gradients are reduced when its input's gradient is ready, so the input must have one."""
+        return True
+
+    def partitions(self) -> list[torch.Tensor]:
+        return self.zero.fp32_partitioned_groups_flat
+
+    def norms(self) -> list[torch.Tensor]:
+        return self.zero._get_norm_groups()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        self.root.empty_partition_cache()
+        for piece in self.pieces():
+            values = piece.within(self.trained[piece.holder])
+            self.weights[piece.name].ds_tensor[: piece.count].copy_(values)  # type: ignore[attr-defined]
+
+    def pieces(self) -> list[Piece]:
+        pieces = []
+        for name, weight in self.weights.items():
+            holder, offset, padded = self.zero.grad_position[self.zero.get_param_id(weight)]
+            start = dist.get_rank() * padded
+            count = max(0, min(padded, torch.Size(self.shapes[name]).numel() - start))
+            pieces.append(Piece(name, self.shapes[name], start, count, str(holder), offset))
+        return pieces
+
+    def whole(self, weight: torch.Tensor) -> torch.Tensor:
+        with self.deepspeed.zero.GatheredParameters([weight]):
+            return weight.detach().clone()

@@ -1,0 +1,85 @@
+"""The trained weights and the optimizer's state in a checkpoint, in a form that any engine can resume from.
+
+A file maps each weight's name to one stretch of its flattened values and of the moments that go with them.
+One process writes one file. A sharding engine writes one for each rank.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+STATE_FILE = "training_state.pt"
+# The entries that hold a number for each of a weight's. The others, such as `step`, are kept whole.
+ELEMENTWISE = ("weight", "average", "exp_avg", "exp_avg_sq")
+
+# For each tensor that a rank's optimizer updates: that tensor as "weight", its average and its moments.
+Held = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`count` values of the weight `name`, from its `start`, which lie at `offset` in this rank's `holder`."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    count: int
+    holder: str
+    offset: int
+
+    def within(self, tensor: torch.Tensor) -> torch.Tensor:
+        whole = tensor.numel() == self.count
+        return tensor.detach() if whole else tensor.detach().view(-1)[self.offset : self.offset + self.count]
+
+
+def shard_file(folder: Path, rank: int, ranks: int) -> Path:
+    return folder / STATE_FILE.replace(".", f"-{rank + 1:05}-of-{ranks:05}.")
+
+
+def write_state(file: Path, pieces: Sequence[Piece], held: Held) -> None:
+    entries = {
+        piece.name: {
+            "shape": piece.shape,
+            "start": piece.start,
+            "values": {k: piece.within(v) if k in ELEMENTWISE else v for k, v in held[piece.holder].items()},
+        }
+        for piece in pieces
+        if piece.count
+    }
+    with file.open("wb") as opened:
+        torch.save(entries, opened)
+
+
+def read_state(folder: Path, pieces: Sequence[Piece], held: Held) -> None:
+    """Fill `held`, adding the entries that it lacks. The files are mapped, so a rank reads only its pieces."""
+    saved = defaultdict(list)
+    for file in sorted(folder.glob(STATE_FILE.replace(".", "*."))):
+        for name, entry in torch.load(file, map_location="cpu", weights_only=True, mmap=True).items():
+            saved[name].append(entry)
+    for piece in pieces:
+        filled = sum(_copy_overlap(entry, piece, held[piece.holder]) for entry in saved[piece.name])
+        if filled != piece.count:
+            raise ValueError(f"its {STATE_FILE} or a shard of it is missing, or lacks {piece.name}")
+
+
+def _copy_overlap(entry: dict[str, Any], piece: Piece, targets: dict[str, Any]) -> int:
+    if tuple(entry["shape"]) != piece.shape:
+        raise ValueError(f"{piece.name} has the shape {entry['shape']} there, and {piece.shape} here")
+    first = max(entry["start"], piece.start)
+    count = min(entry["start"] + entry["values"]["weight"].numel(), piece.start + piece.count) - first
+    weight = targets["weight"]
+    for kind, value in entry["values"].items() if count > 0 else ():
+        if kind not in ELEMENTWISE:
+            targets[kind] = value.to(weight.device, copy=True) if isinstance(value, torch.Tensor) else value
+            continue
+        if kind not in targets:
+            targets[kind] = torch.zeros_like(weight)
+        target = piece.within(targets[kind])
+        if count < piece.count:
+            target = target.view(-1).narrow(0, first - piece.start, count)
+        target.copy_(value.reshape(-1).narrow(0, first - entry["start"], count).view(target.shape))
+    return max(0, count)

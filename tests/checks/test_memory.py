@@ -1,0 +1,104 @@
+"""The estimate from fake tensors, against what torch's profiler sees a real step allocate."""
+
+import itertools
+import json
+
+import pytest
+import torch
+import transformers
+from torch.profiler import profile
+
+import vlmtune
+from tests.families.rows import MIXED_ROWS, TEXT_ROWS, write_rows
+from tests.families.tiny import FAMILIES, tiny_model
+from vlmtune.checks.inspection import Inspection
+from vlmtune.checks.memory import estimate_peak
+from vlmtune.engine.plan import Plan
+
+
+def wider_llava(folder, width, layers, weights=True):
+    config = transformers.AutoConfig.from_pretrained(tiny_model("llava"))
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width * 11 // 4,
+        "num_hidden_layers": layers,
+        "head_dim": width // 4,
+    }
+    config.text_config.update(sizes)
+    (transformers.AutoModelForImageTextToText.from_config(config) if weights else config).save_pretrained(
+        folder
+    )
+    transformers.AutoProcessor.from_pretrained(tiny_model("llava")).save_pretrained(folder)
+    return folder
+
+
+def measured_peak(settings):
+    with profile(profile_memory=True) as profiler:
+        inspection = Inspection(settings)
+        inspection.check_rows()
+        inspection.task.load(training=True)
+        task = inspection.task
+        # Loaded weights may be mapped from their file, which the profiler does not see.
+        for weight in task.model.parameters():
+            weight.data = weight.data.clone()
+        task.start(inspection.training)
+        task.set_training(True)
+        optimizer = torch.optim.AdamW(task.trained_parameters().values(), fused=True)
+        for step in itertools.islice(Plan(inspection.training, settings).steps(), 2):
+            for rows in task.passes(step.examples):
+                task.module(task.collate(rows, step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    events = sorted(
+        (e.start_ns(), e.nbytes())
+        for e in profiler.profiler.kineto_results.events()
+        if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate(change for _, change in events))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": "float32", "gradient_checkpointing": False},
+        {"dtype": "float32", "language_tuning": "full", "gradient_checkpointing": True},
+        {"dtype": "bfloat16", "fast": False, "vision_tuning": "lora", "gradient_checkpointing": False},
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_the_measured_peak(changes, tmp_path):
+    model = wider_llava(tmp_path / "model", width=256, layers=4)
+    settings = vlmtune.Settings(model_id=model, data_path=write_rows(tmp_path), device="cpu", **changes)
+    inspection = Inspection(settings)
+    inspection.check_rows()
+    estimate, measured = (
+        estimate_peak(inspection.task, inspection.training, "cpu", 2**40),
+        measured_peak(settings),
+    )
+    print(f"estimate / measured = {estimate / measured:.3f}")
+    assert estimate == pytest.approx(measured, rel=0.15)
+
+
+def test_a_large_model_is_judged_with_no_weights_and_a_remedy_is_named(tmp_path, command):
+    model = wider_llava(tmp_path / "model", width=16384, layers=2, weights=False)  # about 6 billion weights
+    arguments = [
+        "check",
+        "--model_id",
+        model,
+        "--data_path",
+        write_rows(tmp_path),
+        "--json",
+        tmp_path / "out.json",
+    ]
+    code, output, _ = command(*arguments, "--gpu_memory", "24GB")
+    assert code == 0 and "The run fits in 24.0 GiB" in output
+    assert 11 * 2**30 < json.loads((tmp_path / "out.json").read_text())["estimated_memory"] < 14 * 2**30
+
+    code, output, _ = command(*arguments, "--gpu_memory", "8GB", "--use_lora", "False")
+    assert code == 2 and "--language_tuning lora --q_lora True" in output
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_runs_on_fake_weights(family, tmp_path):
+    data = write_rows(tmp_path, TEXT_ROWS if family == "text" else MIXED_ROWS[:2])
+    result = vlmtune.check(model_id=tiny_model(family), data_path=data, gpu_memory="24GB")
+    assert result.ok and result.estimated_memory > 0

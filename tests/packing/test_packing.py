@@ -1,0 +1,161 @@
+"""Packed attention and the chunked loss, against each row alone through torch's own functions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+from tests.families.rows import row, write_rows
+from tests.families.tiny import tiny_model
+from vlmtune import Settings
+from vlmtune.packing import layout as layouts
+from vlmtune.packing import loss as losses
+from vlmtune.packing.attention import packed_attention, varlen_indices
+from vlmtune.packing.layout import PackLayout
+from vlmtune.packing.tree import cut_into_passes, grow_tree
+from vlmtune.tasks.base import Step
+from vlmtune.tasks.chat.task import ChatTask
+
+# Few symbols, so that rows share prefixes, repeat, and are prefixes of each other.
+key_rows = st.lists(
+    st.lists(st.sampled_from([-2, -1, 5, 6]), min_size=1, max_size=9).map(np.array), min_size=1, max_size=7
+)
+
+
+def states(keys, heads, salt):
+    """Values that depend on a token and on all before it, as a layer's inputs do."""
+    seeds = [hash((salt, *keys[: end + 1].tolist())) % 2**32 for end in range(len(keys))]
+    return np.stack([np.random.default_rng(seed).normal(size=(heads, 8)) for seed in seeds], -1).astype(
+        np.float32
+    )
+
+
+def pack(rows, share=True):
+    tree = grow_tree(rows, share)
+    tensors = [
+        torch.from_numpy(tree.gather([states(keys, heads, salt) for keys in rows])).transpose(1, 2)[None]
+        for salt, heads in enumerate((4, 2, 2))
+    ]
+    return tree, PackLayout(tree, tree.gather([np.arange(len(keys)) for keys in rows])), tensors
+
+
+def alone(keys, window=None):
+    q, k, v = (torch.from_numpy(states(keys, h, salt)).transpose(1, 2) for salt, h in enumerate((4, 2, 2)))
+    mask = torch.ones(len(keys), len(keys), dtype=torch.bool).tril().triu(1 - (window or 99))
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
+
+
+@given(key_rows, st.booleans(), st.sampled_from([None, 3]), st.sampled_from([1, 6, 128]))
+def test_every_row_of_a_pack_attends_as_if_alone(rows, share, window, merged):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layouts, "MERGED_QUERIES", merged)
+        tree, layout, tensors = pack(rows, share)
+    packed, _ = packed_attention(None, *tensors, None, pack_layout=layout, sliding_window=window)
+    for branch in tree.branches:
+        torch.testing.assert_close(
+            packed[0, branch.path], alone(rows[branch.row], window), atol=1e-5, rtol=1e-4
+        )
+
+
+@given(key_rows)
+def test_the_indices_for_a_variable_length_kernel_describe_the_same_attention(rows):
+    _, layout, (q, k, v) = pack(rows)
+    paths, queries, keys = varlen_indices(layout)
+    pieces = []
+    for index in range(len(queries) - 1):
+        seen, own = paths[keys[index] : keys[index + 1]], slice(queries[index], queries[index + 1])
+        mask = torch.ones(own.stop - own.start, len(seen), dtype=torch.bool).tril(
+            len(seen) - own.stop + own.start
+        )
+        pieces.append(
+            scaled_dot_product_attention(q[:, :, own], k[:, :, seen], v[:, :, seen], mask, enable_gqa=True)
+        )
+    packed, _ = packed_attention(None, q, k, v, None, pack_layout=layout)
+    torch.testing.assert_close(torch.cat(pieces, 2).transpose(1, 2), packed, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("window", [None, 20])
+def test_cuda_kernels_give_the_cpus_outputs_and_gradients(dtype, window):
+    chance = np.random.default_rng(0)
+    rows = [
+        np.concatenate([[-1 - index % 2] * 40, chance.integers(5, 99, 30 * index + 1)]) for index in range(6)
+    ]
+    outcomes = []
+    for device, precision in (("cpu", torch.float32), ("cuda", dtype)):
+        _, layout, tensors = pack(rows)
+        tensors = [tensor.to(device, precision).contiguous().requires_grad_() for tensor in tensors]
+        output, _ = packed_attention(None, *tensors, None, pack_layout=layout, sliding_window=window)
+        outcomes.append(
+            [each.float().cpu() for each in (output, *torch.autograd.grad(output.square().sum(), tensors))]
+        )
+    for expected, found in zip(*outcomes, strict=True):
+        assert (found - expected).norm() / expected.norm() < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
+@given(key_rows, st.integers(1, 30))
+def test_passes_hold_each_row_once_and_keep_to_their_budget(rows, budget):
+    passes = cut_into_passes(rows, budget, share=True)
+    assert sorted(index for group in passes for index in group) == list(range(len(rows)))
+    for group in passes:
+        size = len(grow_tree([rows[index] for index in group], share=True))
+        assert size <= max(budget, *(len(rows[index]) for index in group))
+
+
+@pytest.fixture(scope="module", params=["idefics3", "gemma3", "qwen3_vl"])
+def task(request):
+    task = ChatTask(Settings(model_id=tiny_model(request.param), dtype="float32", device="cpu"))
+    task.load(training=True)
+    return task
+
+
+words = st.lists(st.sampled_from(["red", "blue", "what is this"]), min_size=1, max_size=4).map(" ".join)
+dialogues = st.builds(
+    lambda images, texts: row("<image>" * len(images) + texts[0], *texts[1:], image=images),
+    st.lists(st.sampled_from(["a.png", "b.png"]), max_size=2),
+    st.sampled_from([2, 4]).flatmap(lambda turns: st.lists(words, min_size=turns, max_size=turns)),
+)
+
+
+@given(rows=st.lists(dialogues, min_size=2, max_size=5))
+def test_no_packed_row_can_affect_another(task, tmp_path_factory, rows):
+    data = write_rows(tmp_path_factory.getbasetemp() / "packing", rows)
+    examples, _ = task.prepare(task.read(task.settings, [str(data)]).samples)
+
+    def final_states(examples):
+        found = []
+        head = task.model.get_output_embeddings()
+        with torch.no_grad(), head.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0][0])):
+            task.module(task.collate(examples, Step(1, 0, examples)))
+        return found[0]
+
+    apart = torch.cat([final_states([example]) for example in examples])
+    torch.testing.assert_close(final_states(examples), apart, atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 40), st.booleans(), st.integers(1, 200))
+def test_the_chunked_loss_and_its_gradients_are_torchs(tokens, bias, chunk):
+    torch.manual_seed(tokens)
+    head, hidden = torch.nn.Linear(6, 11, bias), torch.randn(tokens, 6, requires_grad=True)
+    labels, inputs = torch.randint(11, (tokens,)), [hidden, *head.parameters()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(losses.LOGITS_A_CHUNK, "cpu", chunk)
+        found = losses.summed_cross_entropy(hidden, head, labels) * 0.3
+    expected = cross_entropy(head(hidden), labels, reduction="sum") * 0.3
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
+
+
+def test_the_losss_memory_does_not_grow_with_tokens_times_vocabulary():
+    from vlmtune.checks.fake_tensors import LiveBytes
+
+    head, peaks = torch.nn.Linear(4, 2**15).requires_grad_(False), []
+    for tokens in (600, 2400):
+        with LiveBytes() as live:
+            hidden = torch.randn(tokens, 4, requires_grad=True)
+            losses.summed_cross_entropy(hidden, head, torch.zeros(tokens, dtype=torch.long)).backward()
+        peaks.append(live.peak)
+    assert peaks[1] < 1.05 * peaks[0] < 2400 * 2**15 * 4
