@@ -57,7 +57,7 @@ def test_eval_repeats_the_runs_scores_by_question_type(tmp_path, run, videos):
     summary = json.loads((run / "summary.json").read_text())
     result = vlmtune.evaluate(run, data_path=videos / "held-out.jsonl")
     assert result.scores == pytest.approx(summary["after"], abs=1e-5)
-    assert result.base_scores == pytest.approx(summary["before"], abs=1e-5)
+    assert result.base == pytest.approx(summary["before"], abs=1e-5)
     assert summary["after"]["loss"] != summary["before"]["loss"]
     assert {"m_tiou", "viou@0.3", "declarative_m_viou", "interrogative_viou@0.5"} <= result.scores.keys()
 
@@ -157,5 +157,5 @@ def test_the_demo_learns_to_follow_its_sentence(tmp_path):
     assert main(["demo", "--task", "grounding", "--output_dir", str(tmp_path)]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["after"]["m_viou"] >= max(0.3, 3 * summary["before"]["m_viou"])
-    swapped = vlmtune.evaluate(tmp_path, data_path=tmp_path / "data" / "swapped.jsonl")
+    swapped = vlmtune.evaluate(tmp_path, tmp_path / "data" / "swapped.jsonl", base=False)
     assert swapped.scores["m_viou"] < summary["after"]["m_viou"] / 2

@@ -75,6 +75,8 @@ def _one_object(file: str, options: ReadOptions) -> dict[str, Any]:
     except OSError:
         return {}
     except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # JSON Lines whose first row begins the same way
+            return {}
         fix = "Mend the file there. If it was cut short, copy it again."
         raise InputError(Finding("broken-file", f"The JSON is broken: {error}.", fix, file=file)) from None
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerFast, RobertaConfig
 from vlmtune.architectures.tubedetr import TubeDetrConfig, TubeDetrModel, TubeDetrProcessor
 from vlmtune.console import progress
 from vlmtune.tasks.grounding.drawing import write_video
+from vlmtune.workflows.quiet import quiet_libraries
 
 SIDE, FRAMES, FPS = 96, 8, 4
 # Each shape's colour, and its usual width and height.
@@ -37,6 +38,9 @@ SETTINGS = {
     "group_by_image": True,
     "dtype": "float32",
     "save_strategy": "no",
+    "logging_steps": 50,
+    "max_grad_norm": 1.0,
+    "weight_decay": 0.0,
 }
 
 
@@ -93,6 +97,7 @@ def write_clip(
     return rows
 
 
+@quiet_libraries()
 def write_model(folder: Path) -> None:
     words = ["<s>", "<pad>", "</s>", "<unk>", *" ".join(SHAPES).split(), "before", "after", "sunrise"]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))

@@ -47,7 +47,7 @@ class Origin:
         if self.is_checkpoint:
             tensors = weights.read_checkpoint(Path(self.source)).tensors
         else:
-            with explained(self.settings.grounding_backbone, "weights"):
+            with explained(f"grounding_backbone {self.settings.grounding_backbone}", "weights"):
                 resnet = weights.read_resnet(self.settings.grounding_backbone)
             self.config.backbone_config = resnet.config["backbone_config"]
             with explained(self.settings.grounding_text_encoder, "weights"):
