@@ -59,6 +59,7 @@ def demo(arguments: Namespace) -> int:
 
 
 def check(arguments: Namespace) -> int:
+    inspections: list[Any] = []
     try:
         settings = gather_settings(arguments.file, given_settings(arguments))
     except InputError as error:
@@ -67,9 +68,13 @@ def check(arguments: Namespace) -> int:
     else:
         from vlmtune.workflows import checking
 
-        result = checking.check(settings, output)
+        result = checking.check(settings, output, inspections.append)
     if arguments.json:
         _write(arguments.json, json.dumps(result.to_dict(), indent=2) + "\n")
+    if arguments.report:
+        from vlmtune.report.check_page import check_report
+
+        _write(arguments.report, check_report(result, *inspections))
     return 0 if result.ok else 2
 
 
@@ -144,4 +149,11 @@ def models(arguments: Namespace) -> int:
         aliases.add_row(alias, name)
     wide = output if output.is_terminal else Console(width=200, markup=False, highlight=False)
     wide.print(families, "", aliases)
+    return 0
+
+
+def ui(arguments: Namespace) -> int:
+    from vlmtune.ui.server import serve
+
+    serve(arguments.host, arguments.port, arguments.password)
     return 0

@@ -20,8 +20,13 @@ def build_parser() -> Parser:
     add_settings(demo, ("task", "output_dir"))
 
     train = command("train", "Check every row, then train.", "[run.yaml] [flags]")
-    check = command("check", "The check alone. Takes train's flags.", "[run.yaml] [flags] [--json F]")
+    check = command(
+        "check", "The check alone. Takes train's flags.", "[run.yaml] [flags] [--json F] [--report F]"
+    )
     check.add_argument("--json", metavar="F", help="write the findings to this file")
+    check.add_argument(
+        "--report", metavar="F", help="write an HTML page with the findings, and rows as the model gets them"
+    )
     for each in (train, check):
         each.add_argument("file", nargs="?", metavar="run.yaml", help="settings, which flags override")
         add_settings(each)
@@ -64,4 +69,11 @@ def build_parser() -> Parser:
 
     command("doctor", "Run any PyTorch script, and name the line that broke it.")
     command("models", "List the supported models, and how each was verified.")
+
+    ui = command("ui", "A web page to check, train and ask.", "[--port N] [--host H] [--password P]")
+    ui.add_argument("--port", type=int, metavar="N", help="by default the first free one from 7860")
+    ui.add_argument(
+        "--host", default="127.0.0.1", metavar="H", help="any but a loopback address needs a password"
+    )
+    ui.add_argument("--password", metavar="P", help="VLMTUNE_PASSWORD does the same, and stays out of `ps`")
     return parser

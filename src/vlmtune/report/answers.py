@@ -106,7 +106,9 @@ def _card(records: list[Record], sample: Row | None) -> Card:
     else:
         sources: list[MediaSource] = [ImageSource(each) for each in _locations(first, "images")]
         sources += [VideoSource(each) for each in _locations(first, "videos")]
-        pictures = strips([each for each in sources if not is_url(each.location)])
+        pictures = strips(
+            [each for each in sources if each.location != EMBEDDED and not is_url(each.location)]
+        )
     answers = [
         Answer(
             str(record["question"]).replace(IMAGE_MARK, "").replace(VIDEO_MARK, "").strip(),
@@ -120,7 +122,7 @@ def _card(records: list[Record], sample: Row | None) -> Card:
 
 
 def _with_boxes(sample: GroundingSample, record: Record) -> Strip:
-    found = record.get("details", record).get("boxes") or {}
+    found = record.get("details", {}).get("boxes") or {}
     predicted = Track(np.array([int(frame) for frame in found]), np.array(list(found.values())))
     return true_tube(sample, predicted if found else None)
 

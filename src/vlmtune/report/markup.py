@@ -1,6 +1,7 @@
 """The templates. Whatever they are given is shown as text."""
 
 import re
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def fragment(template: str, **values: Any) -> str:
 
 def document(title: str, body: str, reloads: bool = False) -> str:
     values = {"title": title, "body": Markup(body), "style": Markup(style()), "reloads": reloads}
-    return _environment().get_template("document.html").render(values)
+    return _environment().get_template("document.html").render(values, now=datetime.now().astimezone())
 
 
 def body_of(page: str) -> str:

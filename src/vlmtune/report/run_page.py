@@ -1,6 +1,5 @@
 """The run in pictures, for report.html and for the web page."""
 
-from datetime import datetime
 from typing import Any, Literal
 
 from vlmtune.console import duration, size
@@ -51,7 +50,6 @@ def run_fragment(run: Run, state: State, message: str = "") -> str:
         savings=_savings(numbers(run.summary.get("work"))),
         settings=changed_settings(run),
         versions=versions if isinstance(versions, dict) else {},
-        now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
     )
 
 
