@@ -1,9 +1,10 @@
 """What `vlmtune doctor` and PyTorch's anomaly mode add to a SmolVLM training step.
 
-    python benchmarks/doctor.py [--rounds N] [--threads N]
+    python benchmarks/doctor.py [--rows N] [--rounds N] [--threads N]
 
-The step trains rank-8 LoRA adapters in float32 on one 512-pixel image and a short answer. The three ways
-take turns within one process, and each figure is the median of its rounds.
+The step trains rank-8 LoRA adapters in float32, and each row is one 512-pixel image and a short answer.
+The three ways take turns within one process, and each figure is the median of its rounds. Both tools cost
+a fixed time for each operation, so their share falls as the rows grow.
 """
 
 import argparse
@@ -30,13 +31,13 @@ CONVERSATION = [
 ]
 
 
-def make_step(device):
+def make_step(rows, device):
     processor = AutoProcessor.from_pretrained(MODEL)
     picture = Image.linear_gradient("L").convert("RGB").resize((512, 512))
     text = processor.apply_chat_template(CONVERSATION)
-    batch = processor(text=[text], images=[[picture]], do_image_splitting=False, return_tensors="pt").to(
-        device
-    )
+    batch = processor(
+        text=[text] * rows, images=[[picture]] * rows, do_image_splitting=False, return_tensors="pt"
+    ).to(device)
     labels = batch["input_ids"].masked_fill(batch["input_ids"] == processor.image_token_id, -100)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32).to(device)
     model = get_peft_model(model, LoraConfig(r=8, target_modules=r".*text_model.*_proj")).train()
@@ -54,14 +55,15 @@ def make_step(device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", "Anomaly Detection")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    step = make_step(device)
+    step = make_step(options.rows, device)
     step()
     wall, cpu = ({way: [] for way in WAYS} for _ in range(2))
     for _ in range(options.rounds):
@@ -71,9 +73,7 @@ def main():
                 step()
             wall[way].append(time.perf_counter() - started)
             cpu[way].append(time.process_time() - cpu_started)
-    print(
-        f"{MODEL}, {device}, {options.threads} threads, torch {torch.__version__}, {options.rounds} rounds\n"
-    )
+    print(f"{MODEL}, {options.rows} rows, {device}, {options.threads} threads, torch {torch.__version__}\n")
     print("| | Seconds a step | Against bare | CPU seconds a step | Against bare |\n|---|---|---|---|---|")
     for way in WAYS:
         medians = [(statistics.median(times[way]), statistics.median(times["bare"])) for times in (wall, cpu)]

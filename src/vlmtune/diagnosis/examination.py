@@ -76,16 +76,16 @@ class Examination:
 
     def diagnose(self, error: BaseException | None) -> Report | None:
         """The report on a run that ended with this error, or with none."""
-        watching, self.hooks.watching = self.hooks.watching, False
+        thread, self.hooks.thread = self.hooks.thread, None
         try:
             with internals.no_function_modes():
                 report = self._explain(error)
         except Exception as fault:  # the program's own error must get through
             cause = f"The doctor failed while it examined this run ({messages.one_line(fault)})."
             report = error and Report("unknown", None, cause, "Start from the traceback.")
-            self.hooks.faults.append(cause)
+            self.hooks.note_fault(fault)
         finally:
-            self.hooks.watching = watching
+            self.hooks.thread = thread
         if report and error:
             report.error = messages.one_line(error)
         return report or None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
@@ -49,12 +49,19 @@ def _role(code: CodeType) -> str:
 class Place:
     """A call stack, innermost frame first, and the path of the module that was running."""
 
-    __slots__ = ("frames", "lines", "module")
+    __slots__ = ("frames", "in_checkpoint", "lines", "module")
 
-    def __init__(self, frames: Iterable[Frame], module: str | None = None) -> None:
-        self.frames = tuple(frames)
-        self.lines = tuple(frame for frame in self.frames if frame.role in (USER, LIBRARY))
+    def __init__(
+        self, frames: Iterable[Frame], module: str | None = None, outer: Place | None = None
+    ) -> None:
+        self.frames: tuple[Frame, ...] = tuple(frames)
+        self.lines: tuple[Frame, ...] = tuple(frame for frame in self.frames if frame.role in (USER, LIBRARY))
+        self.in_checkpoint: bool = self.has(CHECKPOINT)
         self.module = module
+        if outer:
+            self.frames += outer.frames
+            self.lines += outer.lines
+            self.in_checkpoint |= outer.in_checkpoint
 
     def user_line(self) -> Frame | None:
         return next((frame for frame in self.lines if frame.role == USER), None)
@@ -108,6 +115,14 @@ def place_in(code: CodeType, line: int) -> Place:
     return Place([Frame(code.co_filename, line, _role(code), code)])
 
 
+class Anchor(NamedTuple):
+    """A frame that stays on the stack for many operations: the call of a module, or of backward."""
+
+    frame: FrameType
+    place: Place
+    module: str | None
+
+
 class Places:
     """Makes one Place for each distinct stack, so that a long run stores no more than a short one."""
 
@@ -122,38 +137,44 @@ class Places:
             self._roles[id(code)] = (_role(code), code)
         return self._roles[id(code)][0]
 
-    def here(self, module: str | None = None) -> Place:
-        frame: FrameType | None = sys._getframe(1)
+    def at(self, frame: FrameType | None, anchor: Anchor | None) -> Place:
+        """The place of a running frame. Only the frames inside the anchor's have to be read."""
         roles = self._roles
-        key: list = [module]
-        while frame is not None:
+        end, outer, module = anchor or (None, None, None)
+        key: tuple = ()
+        while frame is not end and frame is not None:
             code = frame.f_code
             known = roles.get(id(code))
             role = known[0] if known else self.role(code)
             if role is not _HIDDEN:
                 if role is _BOTTOM:
                     break
-                key += (id(code), frame.f_lineno if role is not MODULE_CALL else 0)
+                key += (id(code), 0 if role is MODULE_CALL else frame.f_lineno)
             frame = frame.f_back
-        place = self._known.get(tuple(key))
+        if frame is not end:
+            outer = None
+        elif outer and not key and outer.module == module:
+            return outer
+        place = self._known.get((key, outer, module))
         if place is None:
             if len(self._known) > _MAX_PLACES:
                 self._known.clear()
-            place = self.of(((roles[code][1], line) for code, line in zip(key[1::2], key[2::2])), module)
-            self._known[tuple(key)] = place
+            stack = ((roles[code][1], line) for code, line in zip(key[::2], key[1::2]))
+            place = self._known[key, outer, module] = Place(self._frames(stack), module, outer)
             if self.on_new:
                 self.on_new(place)
         return place
 
     def of(self, stack: Iterable[tuple[CodeType, int]], module: str | None = None) -> Place:
-        frames = []
+        return Place(self._frames(stack), module)
+
+    def _frames(self, stack: Iterable[tuple[CodeType, int]]) -> Iterator[Frame]:
         for code, line in stack:
             role = self.role(code)
             if role is _BOTTOM:
                 break
             if role is not _HIDDEN:
-                frames.append(Frame(code.co_filename, line, role, code))
-        return Place(frames, module)
+                yield Frame(code.co_filename, line, role, code)
 
 
 class Event(NamedTuple):

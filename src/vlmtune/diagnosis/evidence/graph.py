@@ -5,12 +5,14 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from ..places import Place
 from . import internals
+from .ledger import tensors_in
 
 _NODES = 1 << 18  # the most recent nodes are remembered, in rings of this size
 
@@ -43,14 +45,19 @@ class Graph:
         self._previous_place: Place | None = None
         self.backwards: deque[Backward] = deque(maxlen=256)
         self.running: Backward | None = None
+        self.engine_frame: FrameType | None = None  # from which the running pass calls its kernels
         self.last_node_run: int | None = None
         self.last_update = -1  # the clock at the last write to a parameter
         self.handed_on: dict[int, Place] = {}  # old nodes whose outputs were passed to a model again
 
-    def note_op(self, place: Place, differentiable: bool) -> int:
+    def note_op(self, place: Place, args: tuple) -> int:
         """Autograd makes an operation's node just before it runs. Returns the newest node's number."""
         upcoming = internals.next_node_number()
-        if upcoming > self._next:
+        if upcoming == self._next + 1 and args and getattr(args[0], "requires_grad", False):  # the usual case
+            self._places[self._next % _NODES], self._freed_by[self._next % _NODES] = place, 0
+            self._next = upcoming
+        elif upcoming > self._next:
+            differentiable = any(tensor.requires_grad for tensor in tensors_in(args))
             for number in range(max(self._next, upcoming - _NODES), upcoming):
                 # Further nodes are made after a write to a view, and belong to that write.
                 own = differentiable and number == upcoming - 1
@@ -61,6 +68,8 @@ class Graph:
         return upcoming - 1
 
     def note_node_run(self, number: int) -> None:
+        if number == self.last_node_run:
+            return
         self.last_node_run = number
         if (
             self.running
@@ -89,7 +98,9 @@ class Graph:
         return max(self._first, self._next - _NODES) <= number < self._next
 
     def place_of(self, node: Any) -> Place | None:
-        number = internals.node_number(node)
+        return self.place_of_number(internals.node_number(node))
+
+    def place_of_number(self, number: int) -> Place | None:
         return self._places[number % _NODES] if self._knows(number) else None
 
     def freed_by(self, node: Any) -> Backward | None:

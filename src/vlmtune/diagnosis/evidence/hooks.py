@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from contextlib import ExitStack
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -13,10 +14,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import taps
-from . import internals
+from ..places import Anchor, Event
+from . import calls, internals, operations
+from .calls import BACKWARDS, NEEDING_A_LOOK_BEFORE
 from .ledger import tensors_in
 from .lookups import LOOKUPS, find_bad_index
-from .watcher import BACKWARDS, NEEDING_A_LOOK_BEFORE, Watcher
+from .watcher import Watcher
 
 _VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _PLAIN_QUERIES = {
@@ -40,21 +43,26 @@ def checks_indices_itself(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
-class Operations(internals.TorchDispatchMode):
+class Operations(internals.DispatchMode):
     """Sees every kernel, forward and backward, below autograd."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, hooks: Hooks) -> None:
         super().__init__()
         self.hooks = hooks
-        self.operators: dict[Any, internals.Operator] = {}
+        self.operators: dict[int, internals.Operator] = {}  # by id, since an operator hashes slowly
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         hooks, kwargs = self.hooks, kwargs or {}
-        operator = self.operators.get(func) or self.operators.setdefault(func, internals.Operator(func))
-        before = hooks.safely(hooks.watcher.before_op, operator, args, kwargs)
+        operator = self.operators.get(id(func)) or self.operators.setdefault(
+            id(func), internals.Operator(func)
+        )
+        event = None
         with internals.no_function_modes():
+            if hooks.thread == threading.get_ident():
+                try:
+                    event = operations.before(hooks.watcher, operator, args, kwargs, sys._getframe(1))
+                except Exception as fault:
+                    hooks.note_fault(fault)
             if operator.name in LOOKUPS and not checks_indices_itself(args[0]):
                 bad_index = hooks.safely(_find_bad_index_on_device, operator.name, args)
                 if bad_index:
@@ -64,8 +72,11 @@ class Operations(internals.TorchDispatchMode):
                     result = func(*args, **kwargs)
             else:
                 result = func(*args, **kwargs)
-        if before:
-            hooks.safely(hooks.watcher.after_op, operator, args, before, result)
+            if event:
+                try:
+                    operations.after(hooks.watcher, operator, args, kwargs, event, result)
+                except Exception as fault:
+                    hooks.note_fault(fault)
         return result
 
 
@@ -94,20 +105,25 @@ class Calls(TorchFunctionMode):
             name = attribute if name == "__get__" else attribute + "="
         elif name in _PLAIN_QUERIES:
             return func(*args, **kwargs)
-        safely, watcher = self.hooks.safely, self.hooks.watcher
-        before = safely(watcher.before_call, name, args, kwargs) if name in NEEDING_A_LOOK_BEFORE else None
-        if name.endswith("_") and args and isinstance(args[0], torch.Tensor):
-            marks = safely(watcher.lineage.marks, args[0])
+        hooks, watcher = self.hooks, self.hooks.watcher
+        before = None
+        if name in NEEDING_A_LOOK_BEFORE:
+            before = hooks.safely(calls.before_call, watcher, name, args, kwargs)
+        if name in BACKWARDS and watcher.graph.running:
+            watcher.anchors.append(Anchor(sys._getframe(), watcher.graph.running.place, None))
+        elif watcher.lineage.data_was_taken and name.endswith("_") and tensors_in(args[:1]):
+            marks = hooks.safely(watcher.lineage.marks, tensors_in(args[:1])[0])
             watcher.writing_through_data = bool(marks and marks.unversioned)
         try:
             result = func(*args, **kwargs)
         finally:
             watcher.writing_through_data = False
             if name in BACKWARDS:
-                watcher.graph.running = None
-        safely(watcher.after_call, name, args, kwargs, result, before)
+                watcher.graph.running = watcher.graph.engine_frame = None
+                watcher.release(sys._getframe())
+        hooks.safely(calls.after_call, watcher, name, args, kwargs, result, before)
         if name in _ROUNDED_OTHERWISE_WHEN_WATCHED:
-            safely(self.hooks.differentiate_unwatched, result)
+            hooks.safely(hooks.differentiate_unwatched, result)
         return result
 
 
@@ -116,20 +132,24 @@ class Hooks(ExitStack):
         super().__init__()
         self.watcher = watcher
         self.faults: list[str] = []
-        self.watching = True
-        self._thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()  # the one that is watched
         self._operations = Operations(self)
+        self._running: list[tuple[int, FrameType]] = []  # modules, by id, and the frames that call them
         self._unwatched: tuple[int, Any] | None = None
 
+    def note_fault(self, fault: Exception) -> None:
+        """The evidence is poorer for it, and the program none the worse."""
+        if len(self.faults) < 10:
+            self.faults.append("".join(traceback.format_exception(type(fault), fault, fault.__traceback__)))
+
     def safely(self, record: Callable, *args: Any) -> Any:
-        if not self.watching or self._thread != threading.get_ident():
+        if self.thread != threading.get_ident():
             return None
         try:
             with internals.no_function_modes(), internals.no_dispatch_modes():
                 return record(*args)
-        except Exception as fault:  # the evidence is poorer for it, and the program none the worse
-            if len(self.faults) < 10:
-                self.faults.append(f"{record.__name__}: {fault!r}")
+        except Exception as fault:
+            self.note_fault(fault)
             return None
 
     def __enter__(self) -> Hooks:
@@ -155,34 +175,46 @@ class Hooks(ExitStack):
             result.grad_fn.register_prehook(lambda _: internals.step_aside(self._operations))
 
     def _before_module(self, module: nn.Module, args: tuple) -> None:
-        if self.safely(self._enter_module, module, args):
+        if self.safely(self._enter_module, module, args, sys._getframe(1)):
             guard = internals.no_function_modes()
             guard.__enter__()
             self._unwatched = (id(module), guard)
 
-    def _enter_module(self, module: nn.Module, args: tuple) -> bool:
+    def _enter_module(self, module: nn.Module, args: tuple, frame: FrameType) -> bool:
+        """Returns whether the module's calls must go unwatched."""
         watcher = self.watcher
-        if not watcher.modules.stack and not watcher.graph.running:
+        outer = watcher.anchors[-1] if watcher.anchors else None
+        place = watcher.places.at(frame, outer)
+        if outer is None:
             watcher.damage.inspected = None
             watcher.model_calls.append(watcher.clock)
-            inputs = tensors_in([args, internals.keyword_arguments_of_module_call(sys._getframe())], depth=4)
-            watcher.graph.note_model_inputs(inputs, watcher.places.here())
-        watcher.modules.enter(module)
+            inputs = tensors_in([args, internals.keyword_arguments_of_module_call(frame)], depth=4)
+            watcher.graph.note_model_inputs(inputs, place)
+        watcher.anchors.append(
+            Anchor(frame, place, watcher.modules.note_call(module, outer and outer.module))
+        )
+        self._running.append((id(module), frame))
         if self._unwatched or module.training or not isinstance(module, _FUSED_WHEN_UNWATCHED):
             return False
         return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
 
     def _after_module(self, module: nn.Module, args: tuple, output: Any) -> None:
-        if self._unwatched and self._unwatched[0] == id(module) and self._thread == threading.get_ident():
+        if self.thread != threading.get_ident():
+            return
+        if self._unwatched and self._unwatched[0] == id(module):
             self._unwatched[1].__exit__(None, None, None)
             self._unwatched = None
             inputs = [*tensors_in(args), *module.parameters()]
             self.safely(self.watcher.lineage.follow, "forward", inputs, tensors_in(output), None)
-        self.safely(self.watcher.modules.leave, module)
+        for depth in reversed(range(len(self._running))):
+            if self._running[depth][0] == id(module):
+                self.watcher.release(self._running[depth][1])
+                del self._running[depth:]
+                break
 
     def _on_attach(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if module is not None:
-            self.safely(lambda: self.watcher.modules.note_attached(module, self.watcher.places.here()))
+            self.safely(lambda: self.watcher.modules.note_attached(module, self.watcher.now(name).place))
 
     def _on_inference_mode(self, context: Any, result: Any) -> None:
         lineage = self.watcher.lineage
@@ -200,7 +232,7 @@ class Hooks(ExitStack):
         )
 
 
-def _library_part(event: Any) -> tuple:
+def _library_part(event: Event) -> tuple:
     """The frames inside the library that the user's line called."""
     lines, user = event.place.lines, event.place.user_line()
     return lines[: lines.index(user)] if user else lines

@@ -10,7 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["StorageWeakRef", "TorchDispatchMode"]
+__all__ = ["DispatchMode", "StorageWeakRef"]
 
 _PACKAGE = __name__.rsplit(".", 2)[0]
 _C: Any = torch._C
@@ -18,7 +18,17 @@ no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
+_VIEWS = {"view", "_unsafe_view", "t", "transpose", "permute", "expand", "detach", "alias", "as_strided"}
+_VIEWS |= {"slice", "select", "squeeze", "unsqueeze", "split", "unbind"}
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under the doctor, and guarding each operation is slow
 
 
 def node_number(node: Any) -> int:
@@ -45,6 +55,13 @@ def storage_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage()
 
 
+def _storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+storage_identity = getattr(_C, "_storage_id", _storage_identity)  # raises for a tensor that has none
+
+
 def identity(tensor_or_storage: Any) -> int:
     return tensor_or_storage._cdata
 
@@ -66,15 +83,16 @@ class Operator:
     """What an operator's schema says, read once."""
 
     def __init__(self, func: Any) -> None:
+        self.func = func  # which keeps its id taken
         schema = getattr(func, "_schema", None)  # higher-order operators have none
         self.namespace, _, self.name = schema.name.rpartition("::") if schema else ("", "", func.__name__)
         arguments = schema.arguments if schema else []
-        self.argument_names = [argument.name for argument in arguments]
         self.written = [
             (position, argument.name)
             for position, argument in enumerate(arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
+        self.is_view = self.name in _VIEWS
         self.is_foreach = self.name.startswith("_foreach_")
 
 

@@ -56,7 +56,6 @@ class Write:
 class Record:
     """What is known of one storage, which all its views share. Defaults stand on the class to save time."""
 
-    found_late = False  # first seen as an operand, so `made` is only its first use
     is_parameter = False
     defined: Place | None = None  # for a parameter that was moved or cast: where it was first made
     became_leaf: Place | None = None
@@ -76,6 +75,11 @@ class Record:
         self.device = storage.device
         self.made = self.dtype_from = made
         self.users: list[int] = []  # the autograd nodes that last touched it
+
+    @property
+    def found_late(self) -> bool:
+        """Whether it was first seen as an operand, having been made out of sight."""
+        return self.made.op == "first use"
 
     def origin(self, of_lowest: bool) -> Event:
         """Where its lowest or its highest integer was made."""
@@ -105,32 +109,29 @@ class Ledger:
         self._sweep_at = 1024
 
     def get(self, tensor: torch.Tensor) -> Record | None:
-        storage = internals.storage_of(tensor)
-        return None if storage is None else self._records.get(internals.identity(storage))
+        try:
+            return self._records.get(internals.storage_identity(tensor))
+        except RuntimeError:
+            return None
 
     def enter(self, tensor: torch.Tensor, event: Event) -> tuple[Record | None, bool]:
         """The tensor's record, and whether it had to be made."""
-        storage = internals.storage_of(tensor)
+        record = self.get(tensor)
+        storage = None if record else internals.storage_of(tensor)
         if storage is None:
-            return None, False
-        key = internals.identity(storage)
-        record = self._records.get(key)
-        if record is not None:
             return record, False
         if len(self._records) >= self._sweep_at:
             self._records = {key: old for key, old in self._records.items() if not old.alive.expired()}
             self._sweep_at = 2 * len(self._records) + 1024
-        record = self._records[key] = Record(storage, event)
+        record = self._records[internals.identity(storage)] = Record(storage, event)
         return record, True
 
     def operand(self, tensor: torch.Tensor, event: Event) -> Record | None:
-        record, new = self.enter(tensor, event)
-        if record is not None:
-            if new:
-                record.found_late = True
-                record.made = record.dtype_from = event._replace(op="first use")
-            if isinstance(tensor, torch.nn.Parameter):
-                record.is_parameter = True
+        record = self.get(tensor)
+        if record is None:
+            record, _ = self.enter(tensor, event._replace(op="first use"))
+        if record and type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+            record.is_parameter = True
         return record
 
     def made(self, tensor: torch.Tensor) -> Place | None:

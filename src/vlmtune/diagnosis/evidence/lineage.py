@@ -22,7 +22,7 @@ _READING_ONLY_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty"
 _READING_FIRST_OPERAND = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 SLICING = {"__getitem__", "narrow", "index_select", "split", "chunk", "pad"}
 OVERWRITING = {"__setitem__", "masked_fill", "masked_fill_", "clamp", "clamp_", "where", "index_put_"}
-_POOLING = ("pool", "interpolate")
+_POOLING = {f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg") for n in "123"} | {"interpolate"}
 _LARGEST_COPY = 1 << 17  # elements
 
 
@@ -73,6 +73,7 @@ class Lineage:
         self.ledger, self.now = ledger, now
         self.grad_off: Event | None = None
         self.inference: Event | None = None
+        self.cut_since_update = self.data_was_taken = False
         self.last_freeze: Cut | None = None
         self.escapes: deque[tuple[Cut, Any]] = deque(maxlen=8)
         self.shrinks: dict[Place, Shrink] = {}
@@ -139,6 +140,10 @@ class Lineage:
     def follow(
         self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], before: torch.Tensor | None
     ) -> None:
+        if inputs and outputs and (name in SLICING or name in _POOLING):
+            self._note_shrink(name, inputs[0], outputs[0])
+        if len(outputs) == 1 and outputs[0].requires_grad and not self.cut_since_update:
+            return  # nearly every call of a healthy forward pass
         if name.endswith(_READING_ONLY_SHAPE):
             inputs = []
         elif name in _READING_FIRST_OPERAND:
@@ -153,7 +158,9 @@ class Lineage:
                 live = tensor if live is None else live
                 # A custom Function's output has a gradient again, whatever happened inside.
                 cuts += [c for c in marks.cuts if c.reason not in ("checkpoint", "function")] if marks else ()
-            elif record and (record.frozen or isinstance(tensor, torch.nn.Parameter)):
+            elif record and (
+                record.frozen or (record.is_parameter and isinstance(tensor, torch.nn.Parameter))
+            ):
                 cuts.append(record.frozen or Cut(record.made, "frozen", id(tensor)))
             elif marks:
                 cuts += marks.cuts
@@ -162,7 +169,7 @@ class Lineage:
                 unversioned = record if marks.unversioned else unversioned
         for output in outputs:
             record = self.ledger.get(output)
-            if record is None or isinstance(output, torch.nn.Parameter):
+            if record is None or (record.is_parameter and isinstance(output, torch.nn.Parameter)):
                 continue
             own_cuts, own_drops = cuts, drops
             if live is not None and not output.requires_grad:
@@ -172,10 +179,12 @@ class Lineage:
             elif before is not None and self._may_drop(name, before, output):
                 own_drops = [Drop(self.now(name), before, output.clone()), *drops]
             through_data = name == "data" or record is unversioned
-            marks = Marks(_first_of_each_place(own_cuts, 6), _first_of_each_place(own_drops, 8), through_data)
-            self._set(output, record, marks)
-        if inputs and outputs and (name in SLICING or any(word in name for word in _POOLING)):
-            self._note_shrink(name, inputs[0], outputs[0])
+            self.data_was_taken |= through_data
+            if own_cuts or own_drops or through_data or record.marks:
+                marks = Marks(
+                    _first_of_each_place(own_cuts, 6), _first_of_each_place(own_drops, 8), through_data
+                )
+                self._set(output, record, marks)
 
     @staticmethod
     def _may_drop(name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
@@ -190,6 +199,7 @@ class Lineage:
             self.shrinks[event.place] = Shrink(event, tuple(before.shape), tuple(after.shape))
 
     def _cut(self, name: str, live: torch.Tensor) -> Cut:
+        self.cut_since_update = True
         parameter = id(live) if live.is_leaf else None
         if torch.is_inference_mode_enabled():
             return Cut(self.inference or self.now(name), "inference", parameter)

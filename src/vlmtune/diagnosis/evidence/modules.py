@@ -1,4 +1,4 @@
-"""Which module is running, by its path in the model."""
+"""The modules that a program has made or called, and their paths in its models."""
 
 from __future__ import annotations
 
@@ -20,11 +20,6 @@ class _Known:
 class Modules:
     def __init__(self) -> None:
         self._known: dict[int, _Known] = {}  # by id, since a module may be unhashable
-        self.stack: list[tuple[int, str]] = []
-
-    @property
-    def current(self) -> str | None:
-        return self.stack[-1][1] if self.stack else None
 
     def _entry(self, module: nn.Module) -> _Known:
         key, known = id(module), self._known
@@ -32,18 +27,14 @@ class Modules:
             known[key] = _Known(weakref.ref(module, lambda _: known.pop(key, None)))
         return known[key]
 
-    def enter(self, module: nn.Module) -> None:
+    def note_call(self, module: nn.Module, caller: str | None) -> str | None:
+        """The module's path. A model's parts get theirs when the model is first called."""
         entry = self._entry(module)
         if entry.path is None:
-            root = ".".join(filter(None, [self.current, type(module).__name__]))
+            root = ".".join(filter(None, [caller, type(module).__name__]))
             for name, part in module.named_modules():
                 self._entry(part).path = f"{root}.{name}" if name else root
-        self.stack.append((id(module), entry.path or ""))
-
-    def leave(self, module: nn.Module) -> None:
-        if any(key == id(module) for key, _ in self.stack):
-            while self.stack.pop()[0] != id(module):
-                pass
+        return entry.path
 
     def path_of(self, module: Any) -> str | None:
         return self._known[id(module)].path if id(module) in self._known else None

@@ -13,17 +13,28 @@ import torch
 from ..places import Event, Frame, Place
 from .ledger import Record, dtype_name
 
+_forks = 0  # between the first process and this one
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
+
 
 class Workers:
     def __init__(self) -> None:
-        self._main = os.getpid()
+        self._forks_of_main = _forks
         self._file: IO[bytes] | None = None
         self._told: dict[tuple[Place, str], int] = {}
         with suppress(OSError):  # nameless, and inherited by every fork
             self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
 
     def in_worker(self) -> bool:
-        return os.getpid() != self._main
+        return _forks != self._forks_of_main
 
     def tell(self, record: Record, dtype: torch.dtype) -> None:
         """Pass on what is new about a tensor that a worker made or wrote."""

@@ -35,7 +35,12 @@ def explain(failure: Failure) -> Report | None:
 
 
 def detect(failure: Failure) -> Report | None:
-    """An error of any wording from a collective."""
+    """An error of any wording from a collective, or from the meeting of the ranks."""
+    in_rendezvous = any(frame.f_code.co_name == "_create_c10d_store" for frame in failure.frames)
+    if in_rendezvous and isinstance(failure.error, (RuntimeError, TimeoutError)):
+        cause = "The ranks could not meet to start their process group."
+        fix = "Check MASTER_ADDR and MASTER_PORT, and use the torchrun of the torch that the ranks run."
+        return blame("distributed", failure.place, cause, fix)
     return explain(failure) if failure.op and str(failure.op.func).startswith("c10d.") else None
 
 

@@ -9,8 +9,9 @@ import torch
 
 from .. import messages
 from ..evidence import hooks, internals
+from ..evidence.calls import BACKWARDS
 from ..evidence.ledger import tensors_in
-from ..evidence.watcher import BACKWARDS, Watcher
+from ..evidence.watcher import Watcher
 from ..places import Place
 
 
@@ -44,8 +45,8 @@ class Failure:
             seen = frame.f_locals
             if "operator" in seen:
                 self.op = Attempt(seen["operator"].name, seen["func"], seen["args"], seen["kwargs"])
-                if seen.get("before"):
-                    self.place, self.in_backward = seen["before"][0].place, seen["before"][0].backward
+                if seen.get("event"):
+                    self.place, self.in_backward = seen["event"].place, seen["event"].backward
             else:
                 self.call = Attempt(seen["name"], seen["func"], seen["args"], seen["kwargs"])
 
