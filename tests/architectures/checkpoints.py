@@ -135,7 +135,7 @@ def _phi3v(folder):
 def _mplug_owl(folder):
     write_sentencepiece(folder, "MplugOwlTokenizer")
     config = read_config(PARITY / "mplug-owl")
-    config["text_config"] |= {"vocab_size": 440, "max_position_embeddings": 512}
+    config["text_config"] |= {"vocab_size": 440, "max_position_embeddings": 512, "pad_token_id": -1}
     return config
 
 

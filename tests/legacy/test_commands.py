@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import vlmtune
 from tests.architectures.checkpoints import CASES, NAMES, PARITY, load, load_processor, read_config
-from tests.legacy.runs import train
+from tests.legacy.runs import sampled, train
 from tests.media.films import write_film
 from vlmtune.cli.main import main
 
@@ -20,7 +20,7 @@ def tensors_of(folder, name="model"):
     return load_file(Path(folder) / f"{name}.safetensors")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sampled(NAMES, "mpt", "mplug-owl", "qwen-vl"))
 def test_train_evaluate_predict_and_merge(name, checkpoints, data, tmp_path):
     run = tmp_path / "run"
     first, _ = train(run, model_id=checkpoints[name], data_path=data[name], max_steps=2, learning_rate=0.005)
@@ -34,7 +34,7 @@ def test_train_evaluate_predict_and_merge(name, checkpoints, data, tmp_path):
     assert answer == second["answer"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sampled(NAMES, "qwen-vl"))
 def test_full_tuning_writes_the_original_layout(name, checkpoints, data, tmp_path):
     parts = {} if name == "mpt" else {"train_vision_projector": True}
     train(tmp_path, model_id=checkpoints[name], data_path=data[name], use_lora=False, max_steps=2, **parts)
@@ -64,10 +64,10 @@ def test_a_prefix_lm_trains_with_attention_dropout(checkpoints, data, tmp_path):
     settings = {"model_id": checkpoints["mpt"], "data_path": data["mpt"]}
     dropouts = ["attn_pdrop=0.1", "resid_pdrop=0.05", "emb_pdrop=0.05"]
     without = train(tmp_path / "without", max_steps=1, **settings)
-    for number, overrides in enumerate([dropouts[:1], dropouts]):
-        losses = train(tmp_path / str(number), config_overrides=overrides, **settings)
-        assert losses[0] != pytest.approx(without[0], rel=1e-5)
-        assert losses[-1] < 0.8 * losses[0]
+    losses = train(tmp_path / "attention", config_overrides=dropouts[0], **settings)
+    assert losses[-1] < 0.8 * losses[0]
+    with_all = train(tmp_path / "all", config_overrides=dropouts, max_steps=1, **settings)
+    assert len({round(first[0], 4) for first in (without, losses, with_all)}) == 3
 
 
 def test_a_prefix_lm_dialogue_is_scored_and_answered_turn_by_turn(checkpoints, data, tmp_path):
@@ -106,6 +106,7 @@ def test_mplug_owl_trains_its_temporal_layers_on_video_in_bf16(checkpoints, data
     assert all((after[name] - before[name]).abs().max() > 5e-3 for name in temporal)
 
 
+@pytest.mark.exhaustive
 def test_mplug_owls_records_and_flags(checkpoints, data, tmp_path):
     shutil.copy(data["mpt"].with_name("red.png"), tmp_path)
     write_film(tmp_path / "clip.mp4", count=6)

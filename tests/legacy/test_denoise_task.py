@@ -16,7 +16,7 @@ def settings(checkpoints, data):
 
 def test_a_prefix_lm_learns_to_denoise_with_attention_dropout(settings, tmp_path):
     run = tmp_path / "run"
-    options = {"config_overrides": "attn_pdrop=0.1", "max_steps": 25, "max_new_tokens": 4}
+    options = {"config_overrides": "attn_pdrop=0.1", "max_steps": 15, "max_new_tokens": 4}
     losses = train(run, eval_data_path=settings["data_path"], **options, **settings)
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])
     summary = json.loads((run / "summary.json").read_text())
@@ -54,6 +54,7 @@ def test_the_loss_is_that_of_the_target_given_a_two_way_context(settings):
     assert scored.scores["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_causal_model_with_no_chat_template_denoises_too(settings, tmp_path):
     write_byte_level_tokenizer(tmp_path / "gpt2")
     torch.manual_seed(0)

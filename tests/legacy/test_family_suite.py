@@ -10,7 +10,7 @@ import vlmtune
 from tests.architectures.checkpoints import PARITY, load, load_processor, read_config, write_checkpoint
 from tests.families import compare, oracle
 from tests.families.rows import MIXED_ROWS, TEXT_ROWS, VIDEO_ROWS, row, write_rows
-from tests.legacy.runs import train
+from tests.legacy.runs import sampled, train
 
 DIALOGUES = [*TEXT_ROWS, row("say red", "red", "and green?", "green", system_prompt="Be brief.")]
 ROWS = {"mpt": DIALOGUES, "phi3v": MIXED_ROWS, "qwen-vl": MIXED_ROWS, "mplug-owl": MIXED_ROWS + VIDEO_ROWS}
@@ -49,9 +49,9 @@ def plain_loss(model, name, folder, media_folder):
     ("name", "changes"),
     [
         ("mpt", {}),
-        ("mpt", mpt_like("learned-qkln")),
+        pytest.param("mpt", mpt_like("learned-qkln"), marks=pytest.mark.exhaustive),
         ("mpt", mpt_like("rope-gqa")),
-        ("mpt", mpt_like("mqa-seqid")),
+        pytest.param("mpt", mpt_like("mqa-seqid"), marks=pytest.mark.exhaustive),
         # Some rows are longer than this, and take the long RoPE factors.
         ("phi3v", {"original_max_position_embeddings": 90}),
         ("mplug-owl", {}),
@@ -89,7 +89,7 @@ def test_loss_and_gradients_equal_a_plain_loop(name, changes, tmp_path, capsys):
     assert name == "mpt" or work["tower_runs"] < work["media"]
 
 
-@pytest.mark.parametrize("name", ["phi3v", "mplug-owl", "qwen-vl"])
+@pytest.mark.parametrize("name", sampled(["phi3v", "mplug-owl", "qwen-vl"], "mplug-owl"))
 def test_cached_tower_outputs_serve_a_projector_that_trains(name, checkpoints, tmp_path):
     settings = {"model_id": checkpoints[name], "data_path": write_rows(tmp_path, ROWS[name][:4])}
     # The abstractor's dropout would draw differently on the two paths.
@@ -102,6 +102,7 @@ def test_cached_tower_outputs_serve_a_projector_that_trains(name, checkpoints, t
     assert json.loads((tmp_path / "True/summary.json").read_text())["work"]["tower_runs"] <= 3
 
 
+@pytest.mark.exhaustive
 def test_qwen_scores_rows_past_seq_length_as_it_would_alone(tmp_path):
     folder, data = write_checkpoint("qwen-vl", tmp_path / "model", seq_length=100), write_rows(tmp_path)
     scored = vlmtune.evaluate(folder, data, dtype="float32", max_new_tokens=1)

@@ -130,6 +130,9 @@ class MplugOwlForConditionalGeneration(CheckpointModel, GenerationMixin):
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """The original stores its rotary frequencies in every layer."""
+        if (self.generation_config.pad_token_id or 0) < 0:
+            # Early conversions of LLaMA say -1 for none, which transformers now refuses to save.
+            self.generation_config.pad_token_id = None
         given = kwargs.pop("state_dict", None)
         tensors = dict(self.state_dict() if given is None else given)
         decoder = self.language_model.model

@@ -96,7 +96,7 @@ class Mixture:
 
     def draw(self, tokens: list[int], random: np.random.Generator) -> Pair:
         """The context and the target of one denoiser, chosen uniformly."""
-        denoiser = self.denoisers[random.integers(len(self.denoisers))]
+        denoiser = self.denoisers[int(random.integers(len(self.denoisers)))]
         fitting = tokens[: self.fitting_length(denoiser, len(tokens))]
         context, target = denoiser.split(fitting, self.sentinels, random)
         return self.context(denoiser, context), [*target, self.eos]
