@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vlmtune.engine.parallel.choice import with_engine
+from vlmtune.engine.parallel.launch import launch, must_launch
 from vlmtune.results import CheckResult, EvalResult, TrainResult
 from vlmtune.settings.run_file import SettingsSource, gather_settings
 
@@ -21,6 +23,9 @@ def train(settings: SettingsSource = None, /, **overrides: Any) -> TrainResult:
     Raises `InputError` if nothing was started, and `RunError` if the run failed or was stopped.
     """
     gathered = gather_settings(settings, overrides)
+    if must_launch(gathered):
+        fields = launch("train", with_engine(gathered))
+        return TrainResult(**fields | {"output_dir": Path(fields["output_dir"])})
     from vlmtune.workflows import training
 
     return training.train(gathered)

@@ -8,6 +8,9 @@ from time import perf_counter
 from vlmtune.checks.rows import duplicates, leaks
 from vlmtune.checks.trial import Forecast, try_step
 from vlmtune.engine.backend import Backend
+from vlmtune.engine.parallel.engines import backend_for
+from vlmtune.engine.parallel.shares import prepare_together
+from vlmtune.engine.parallel.world import World
 from vlmtune.engine.plan import Plan, hold_out
 from vlmtune.findings import Finding, InputError
 from vlmtune.results import CheckResult
@@ -27,6 +30,7 @@ class Inspection:
     """Its fields fill as the check gets further. With `result.ok`, all but `forecast` are set."""
 
     settings: Settings
+    world: World = field(default_factory=World)
     rows: int = 0
     findings: list[Finding] = field(default_factory=list)
     training: list[Example] = field(default_factory=list)
@@ -81,14 +85,15 @@ class Inspection:
         self.rows = training.count
         self.findings += training.findings + (held_out.findings if held_out else [])
         self._require_rows(training.samples)
+        self._require_agreement([len(each.samples) for each in (training, held_out) if each])
 
         with self._loading():
             self.task = task = kind(settings)
         prepare_device(settings, task.device)
-        self.training, findings = task.prepare(training.samples)
+        self.training, findings = prepare_together(self.world, task.prepare, training.samples)
         self.findings += findings
         if held_out:
-            self.held_out, findings = task.prepare(held_out.samples)
+            self.held_out, findings = prepare_together(self.world, task.prepare, held_out.samples)
             self.findings += findings
         self.findings += duplicates(self.training) + leaks(self.training, self.held_out)
         self._require_rows(self.training)
@@ -101,12 +106,18 @@ class Inspection:
             )
             raise InputError(*([] if told else [nothing]))
 
+    def _require_agreement(self, fact: object) -> None:
+        if any(other != fact for other in self.world.gather(fact)):
+            fix = "Give every machine the same command, data, media and model, under the same paths."
+            raise InputError(Finding("ranks-disagree", "The ranks do not see the same rows and steps.", fix))
+
     def _check_model(self, whole_step: bool) -> None:
         task, settings = self.task, self.settings
         assert task is not None
         with self._loading():
             task.load(training=True)
-        findings = task.check_model([*self.training, *self.held_out])
+            self.backend = backend = backend_for(task, self.world)
+        findings = backend.together(lambda: task.check_model([*self.training, *self.held_out]))
         self.findings += findings
         self.training, self.held_out = (
             without_errors(self.training, findings),
@@ -120,8 +131,9 @@ class Inspection:
                 raise InputError(
                     Finding("nothing-to-hold-out", message, "Use eval_data_path, or drop eval_fraction.")
                 )
-        task.start([*self.training, *self.held_out])
-        self.backend = Backend(task)
-        self.plan = Plan(self.training, settings, self.backend.ranks)
+        self.plan = Plan(self.training, settings, self.world.ranks)
+        if self.world.ranks > 1:
+            self._require_agreement((self.plan.fingerprint(), self.plan.total_steps))
+        backend.together(lambda: task.start([*self.training, *self.held_out]))
         findings, self.forecast = try_step(self.backend, self.plan, whole_step)
         self.findings += findings

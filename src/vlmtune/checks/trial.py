@@ -7,11 +7,11 @@ from itertools import islice
 import torch
 
 from vlmtune.engine.backend import Backend
-from vlmtune.engine.failure import explain_failure, name_rows
+from vlmtune.engine.failure import explain_failure
 from vlmtune.engine.feed import Feed
 from vlmtune.engine.gradients import LossScale, NonFinite, compute_gradients
 from vlmtune.engine.plan import Plan
-from vlmtune.findings import Finding
+from vlmtune.findings import Finding, InputError
 from vlmtune.settings.schema import PARTS
 from vlmtune.tasks.base import Example, Step, Task
 from vlmtune.tuning.device import dtype_name, is_out_of_memory, peak_memory
@@ -46,13 +46,14 @@ def heaviest_rows(task: Task, plan: Plan, whole_step: bool) -> list[Example]:
 def try_step(backend: Backend, plan: Plan, whole_step: bool) -> tuple[list[Finding], Forecast | None]:
     task = backend.task
     step = Step(1, 0, heaviest_rows(task, plan, whole_step))
-    state = (
-        sum(weight.numel() for weight in backend.trained.values()) * STATE_BYTES_A_WEIGHT[task.settings.optim]
-    )
+    # One pass is not shared out: each rank must show that it can hold it.
+    shares = backend.shares(step.examples) if whole_step else [step.examples] * backend.world.ranks
+    held = [weight for weight in backend.trained.values() if weight.device.type == task.device.type]
+    state = sum(weight.numel() for weight in held) * STATE_BYTES_A_WEIGHT[task.settings.optim]
     earlier = task.clock.seconds["tower"]
     task.set_training(True)
     try:
-        with task.clock.measure("trial"), Feed(task, [step], backend.own_rows) as feed:
+        with task.clock.measure("trial"), Feed(task, [step], lambda _: shares[backend.world.rank]) as feed:
             reserved = torch.empty(
                 state if task.device.type == "cuda" else 0, dtype=torch.uint8, device=task.device
             )
@@ -63,17 +64,20 @@ def try_step(backend: Backend, plan: Plan, whole_step: bool) -> tuple[list[Findi
             _expected_seconds(task, plan, step, task.clock.seconds["tower"] - earlier), peak
         )
     except Exception as error:
-        return _failure(backend, step, error), None
+        failures = _failure(task, error, explain_failure(backend, step, shares, error))
+        if backend.world.ranks > 1:  # the others may be waiting for this rank, and must be told
+            raise InputError(*failures) from None
+        return failures, None
     finally:
         backend.discard_gradients()
         task.set_training(False)
 
 
 def _parts_without_gradient(backend: Backend) -> list[Finding]:
-    findings = []
+    findings, task, moved = [], backend.task, backend.parts_with_gradient()
+    trained = {task.part_of(name) for name in task.trained_parameters()}
     for part in PARTS:
-        weights = [weight for name, weight in backend.trained.items() if backend.task.part_of(name) == part]
-        if weights and not any(weight.grad is not None and weight.grad.any() for weight in weights):
+        if part in trained - moved:
             message = f"The {PART_NAMES[part]} is set to train, but gets no gradient from these rows."
             fix = f"Set {part}_tuning frozen, or train on rows that use it."
             findings.append(Finding("no-gradient", message, fix))
@@ -90,10 +94,8 @@ def _expected_seconds(task: Task, plan: Plan, step: Step, tower_seconds: float) 
     return seconds * scale + tower_seconds / task.work["tower_runs"] * distinct
 
 
-def _failure(backend: Backend, step: Step, error: Exception) -> list[Finding]:
-    task = backend.task
-    rows, cause = explain_failure(backend, step, error)
-    tried = f"The trial step failed on {name_rows([row.sample for row in rows])}: {cause}"
+def _failure(task: Task, error: Exception, explanation: str) -> list[Finding]:
+    tried = f"The trial step failed on {explanation}"
     if "not implemented for" in str(error):
         message = f"An operation has no {dtype_name(task.dtype)} kernel on {task.device.type}. {tried}"
         return [Finding("no-kernel", message, "Set dtype float32.")]

@@ -2,13 +2,15 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from vlmtune.cli import commands
 from vlmtune.cli.flags import refuse_unknown, with_underscores
 from vlmtune.cli.parser import build_parser
 from vlmtune.console import console, say
+from vlmtune.engine.parallel.launch import Echo, started_ranks
 from vlmtune.finding_text import findings_text
 from vlmtune.findings import InputError, RunError
 
@@ -20,7 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return command.main(arguments[1:])
     try:
-        return _run(arguments)
+        with _only_the_lead_speaks():
+            return _run(arguments)
+    except Echo as echo:
+        return echo.code
     except InputError as error:
         console.print(findings_text(error.findings))
         if any(finding.row and finding.severity == "error" for finding in error.findings):
@@ -35,6 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+@contextmanager
+def _only_the_lead_speaks() -> Iterator[None]:
+    """Until this ends, so that any rank can report its own failure."""
+    console.quiet = commands.output.quiet = bool(started_ranks() and int(os.environ["RANK"]))
+    try:
+        yield
+    finally:
+        console.quiet = commands.output.quiet = False
 
 
 def _run(arguments: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,25 +24,36 @@ def _in_chunks(examples: Sequence[Example], size: int) -> list[Sequence[Example]
 
 @torch.no_grad()
 def held_out_loss(backend: Backend, examples: Sequence[Example]) -> float:
-    task, step = backend.task, Step(0, 0, examples)
+    task, step, own = backend.task, Step(0, 0, examples), backend.own_rows(examples)
     task.set_training(False)
-    total = torch.zeros((), device=task.device)
-    with task.clock.measure("evaluation"), progress("Held-out loss", len(examples)) as advance:
-        for chunk in _in_chunks(examples, 64):
+
+    def own_loss() -> float:
+        total = torch.zeros((), device=task.device)
+        for chunk in _in_chunks(own, 64):
             for rows in task.passes(chunk):
                 total += task.module(task.collate(rows, step))
             advance(len(chunk))
-    return total.item()
+        return total.item()
+
+    with task.clock.measure("evaluation"), progress("Held-out loss", len(own)) as advance:
+        return sum(backend.world.gather(backend.apart(own_loss, examples)))
 
 
 def assess(backend: Backend, examples: Sequence[Example]) -> Assessment:
-    task = backend.task
+    task, own = backend.task, backend.own_rows(examples)
     loss = held_out_loss(backend, examples)
-    predictions: list[Prediction] = []
-    with task.clock.measure("evaluation"), progress("Answering", len(examples)) as advance:
-        for chunk in _in_chunks(examples, task.settings.per_device_eval_batch_size):
+
+    def own_predictions() -> list[Prediction]:
+        predictions = []
+        for chunk in _in_chunks(own, task.settings.per_device_eval_batch_size):
             predictions += task.generate(chunk)
             advance(len(chunk))
+        return predictions
+
+    with task.clock.measure("evaluation"), progress("Answering", len(own)) as advance:
+        shares = backend.world.gather(backend.apart(own_predictions, examples))
+    places = {(each.sample.file, each.sample.row): place for place, each in enumerate(examples)}
+    predictions = sorted(chain(*shares), key=lambda each: places[each.sample.file, each.sample.row])
     return Assessment(task.score(predictions) | {"loss": loss}, predictions)
 
 

@@ -20,11 +20,7 @@ class EventLog:
         self.lines = len(kept)
 
     def write(self, event: Event) -> None:
-        try:
-            with self.path.open("a") as file:
-                file.write(json.dumps(event) + "\n")
-        except OSError as error:
-            raise self.folder.write_failure(METRICS, error) from error
+        self.folder.append_text(METRICS, json.dumps(event) + "\n")
         self.lines += 1
         for follow in self.followers:
             follow(event)

@@ -9,6 +9,7 @@ from vlmtune.data.sample import Row
 from vlmtune.diagnosis.session import doctor
 from vlmtune.engine.backend import Backend
 from vlmtune.engine.gradients import NonFinite
+from vlmtune.engine.parallel.world import is_lost_contact
 from vlmtune.findings import InputError, RunError
 from vlmtune.media.errors import MediaError
 from vlmtune.tasks.base import Example, Step
@@ -28,12 +29,35 @@ def name_rows(rows: Sequence[Row]) -> str:
     )
 
 
-def explain_failure(backend: Backend, step: Step, error: BaseException) -> tuple[list[Example], str]:
-    """The rows that fail when run alone, or else all the step's; and the cause, with advice."""
-    examples = list(backend.own_rows(step.examples))
+def explain_failure(
+    backend: Backend, step: Step, shares: Sequence[Sequence[Example]], error: BaseException
+) -> str:
+    """Words to follow "failed on": the rank, its rows and the cause, with advice."""
+    if is_lost_contact(error):
+        raise error
+    world = backend.world
+    if world.ranks == 1:
+        rows, cause = _explain(backend, step, list(step.examples), error)
+        return f"{name_rows([row.sample for row in rows])}: {cause}"
+    rank = error.rank if isinstance(error, NonFinite) else world.rank
+    if rank is None:
+        return f"all ranks, {name_rows([row.sample for row in step.examples])}: {error}. {NON_FINITE_ADVICE}"
+    text = ""
+    if rank == world.rank:
+        rows, cause = _explain(backend, step, list(shares[rank]), error)
+        text = f"rank {rank}, {name_rows([row.sample for row in rows]) or 'no rows'}: {cause}"
+    return world.gather(text)[rank] if isinstance(error, NonFinite) else text
+
+
+def _explain(
+    backend: Backend, step: Step, examples: list[Example], error: BaseException
+) -> tuple[list[Example], str]:
+    """The rows that fail when run alone, or else all of them; and the cause."""
+    if is_out_of_memory(error) and not backend.runs_alone:
+        return examples, f"it ran out of memory. Lower max_tokens_per_pass, or add ranks. {MEMORY_ADVICE}"
     if is_out_of_memory(error):
         return examples, f"it ran out of memory in the smallest pieces possible. {MEMORY_ADVICE}"
-    guilty = [example for example in examples if _fails(backend, [example], step)] or examples
+    guilty = [each for each in examples if backend.runs_alone and _fails(backend, [each], step)] or examples
     if isinstance(error, MediaError | InputError | RunError):
         return guilty, str(error)
     cause = (
@@ -41,6 +65,8 @@ def explain_failure(backend: Backend, step: Step, error: BaseException) -> tuple
         if isinstance(error, NonFinite)
         else f"{type(error).__name__}: {error}"
     )
+    if not backend.runs_alone:
+        return guilty, cause
     with suppress(Exception), doctor(quiet=True) as visit:
         _run(backend, guilty[:1] if len(guilty) < len(examples) else guilty, step)
     backend.discard_gradients()

@@ -44,6 +44,9 @@ class Feed:
                 self._start(at_least=0)
             yield batch
 
+    def pass_count(self, step: Step) -> int:
+        return step.notes["passes"]
+
     def _is_next(self, step: Step) -> bool:
         queue: deque[Any] = self.started or self.waiting
         return bool(queue) and queue[0][0] is step
@@ -57,7 +60,9 @@ class Feed:
             self._queue(each)
 
     def _queue(self, step: Step) -> None:
-        self.waiting.extend((step, rows) for rows in self.task.passes(self.own_rows(step.examples)))
+        passes = self.task.passes(self.own_rows(step.examples))
+        step.notes["passes"] = len(passes)
+        self.waiting.extend((step, rows) for rows in passes)
 
     def _plan_another_step(self) -> bool:
         step = next(self.steps, None)

@@ -17,7 +17,11 @@ STEPS_BEFORE_DOUBLING = 500
 
 
 class NonFinite(ArithmeticError):
-    """Its text says which: the loss or a gradient."""
+    """Raised on every rank. Its text says which: a gradient, or the loss, which was so on `rank`."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
 
 
 @dataclass
@@ -49,21 +53,23 @@ def compute_gradients(backend: Backend, feed: Feed, step: Step, scale: LossScale
     while True:
         backend.discard_gradients()
         # Seeded by the step, dropout is the same after a resume with no generator state to save.
-        torch.manual_seed((task.settings.seed + 1_000_003 * step.number + 7919 * backend.rank) % 2**63)
+        torch.manual_seed((task.settings.seed + 1_000_003 * step.number + 7919 * backend.world.rank) % 2**63)
         try:
-            losses = [backend.backward(batch, scale.value) for batch in feed.batches(step)]
+            own_loss = backend.accumulate(feed, step, scale.value)
         except Exception as error:
-            if not (is_out_of_memory(error) and task.use_less_memory()):
+            if not (is_out_of_memory(error) and backend.runs_alone and task.use_less_memory()):
                 raise
-            losses = []
-        if not losses:
+            own_loss = None
+        if own_loss is None:
             notice(f"Step {step.number} ran out of memory. Trying it again in smaller pieces.")
             gc.collect()
             continue
-        loss, norm = torch.stack(
-            [torch.stack(losses).sum().float(), backend.gradient_norm(scale.value)]
-        ).tolist()
+        norm = backend.step_norm(scale.value).item()
+        losses = backend.world.gather(own_loss.item())
+        loss = sum(losses)
         if math.isfinite(loss) and math.isfinite(norm):
             return loss, norm
-        if not (math.isfinite(loss) and scale.lower()):
-            raise NonFinite("a gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}")
+        if not math.isfinite(loss):
+            raise NonFinite(f"the loss is {loss}", [math.isfinite(each) for each in losses].index(False))
+        if not scale.lower():
+            raise NonFinite("a gradient is not finite")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +11,7 @@ from vlmtune.engine.evaluation import held_out_loss
 from vlmtune.engine.events import Event, EventLog
 from vlmtune.engine.failure import explain_failure, name_rows
 from vlmtune.engine.feed import Feed
-from vlmtune.engine.gradients import LossScale, compute_gradients
+from vlmtune.engine.gradients import LossScale, NonFinite, compute_gradients
 from vlmtune.engine.optimizer import rate_schedule
 from vlmtune.engine.plan import Plan
 from vlmtune.engine.run_folder import PROGRESS, RunFolder, versioned_json
@@ -31,6 +32,7 @@ class Progress:
     train_seconds: float = 0.0
     before: dict[str, float] | None = None
     base_answers: list[str] = field(default_factory=list)
+    step_rows: int = 0
 
 
 class Loop:
@@ -45,6 +47,7 @@ class Loop:
         elapsed: Callable[[], float],
     ) -> None:
         self.backend, self.task, self.settings = backend, backend.task, backend.task.settings
+        self.world = backend.world
         self.plan, self.held_out, self.folder, self.log = plan, held_out, folder, log
         self.progress, self.elapsed = progress, elapsed
         self.scale = LossScale(**progress.loss_scale)
@@ -56,7 +59,8 @@ class Loop:
         steps = plan.steps(after=self.progress.step)
         with deferred_signals() as stop, Feed(self.task, steps, self.backend.own_rows) as feed:
             for step in feed:
-                self.log.write(self.take_step(feed, step))
+                with self.world.during(partial(self.whereabouts, step)):
+                    self.log.write(self.take_step(feed, step))
                 is_last = step.number == plan.total_steps
                 if (
                     self.held_out
@@ -67,7 +71,7 @@ class Loop:
                 is_due = plan.is_due(step.number, settings.save_strategy, settings.save_steps)
                 if is_due or (is_last and settings.save_strategy != "no"):
                     self.save_checkpoint()
-                if stop.is_set():
+                if self.world.most(stop.is_set()):
                     self.save_checkpoint()
                     raise RunError(
                         f"Stopped after step {step.number}, which is saved. Continue with --resume."
@@ -87,27 +91,37 @@ class Loop:
                 rate = self.backend.update(self.rate_share(step.number), clipping / self.scale.value)
         self.scale.record_success(self.task.dtype)
         self.progress.step = step.number
+        tokens = [sum(row.tokens for row in share) for share in self.backend.shares(step.examples)]
         return self.event(
             loss=loss,
             learning_rate=rate,
             grad_norm=norm,
             rows=len(step.examples),
-            tokens=sum(example.tokens for example in step.examples),
+            tokens=sum(tokens),
             seconds=round(perf_counter() - started, 4),
+            **({"rank_tokens": tokens} if len(tokens) > 1 else {}),
         )
 
     def event(self, **values: Any) -> Event:
         step = self.progress.step
         return {"step": step, "epoch": round(step / self.plan.steps_an_epoch, 4), **values}
 
+    def whereabouts(self, step: Step, rank: int) -> str:
+        rows = name_rows([row.sample for row in self.backend.shares(step.examples)[rank]])
+        return f"in step {step.number}, on {rows or 'no rows'}"
+
     def failure(self, step: Step, error: Exception) -> RunError:
-        rows, cause = explain_failure(self.backend, step, error)
-        message = f"Step {step.number} failed on {name_rows([each.sample for each in rows])}: {cause}"
+        explanation = explain_failure(self.backend, step, self.backend.shares(step.examples), error)
+        message = f"Step {step.number} failed on {explanation}"
         try:
-            self.save_checkpoint()
+            # Saving takes every rank, and of most failures only one knows.
+            if self.world.ranks == 1 or isinstance(error, NonFinite):
+                self.save_checkpoint()
         except Exception:  # a device that has failed may give nothing back
             return RunError(message)
         saved = f" checkpoint-{self.saved_step} holds the steps before it." if self.saved_step else ""
+        if 0 < self.saved_step < step.number - 1:
+            saved = f" checkpoint-{self.saved_step} is whole."
         return RunError(f"{message}\nNo update was made from this step.{saved}")
 
     def save_checkpoint(self) -> None:
@@ -118,11 +132,10 @@ class Loop:
             self.task.clock.measure("saving"),
             self.folder.new_checkpoint(progress.step, self.settings.save_total_limit) as place,
         ):
-            self.backend.save_model(place)
-            self.backend.save_state(place)
+            self.backend.save_checkpoint(place)
             progress.loss_scale, progress.metrics_lines = asdict(self.scale), self.log.lines
-            (place / RUN_FILE).write_text(run_file_text(self.settings), encoding="utf-8")
-            (place / PROGRESS).write_text(
-                versioned_json(asdict(progress) | {"train_seconds": self.elapsed()})
-            )
+            if self.world.is_lead:
+                (place / RUN_FILE).write_text(run_file_text(self.settings), encoding="utf-8")
+                values = asdict(progress) | {"train_seconds": self.elapsed()}
+                (place / PROGRESS).write_text(versioned_json(values))
         self.saved_step = progress.step

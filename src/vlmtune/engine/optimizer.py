@@ -1,7 +1,7 @@
 """The optimizer, with a rate for each part, and the schedule of those rates."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,21 +12,23 @@ from vlmtune.tasks.base import Task
 from vlmtune.tuning.bnb import require_bitsandbytes
 
 
-def parameter_groups(task: Task) -> list[dict[str, Any]]:
+def parameter_groups(task: Task, trained: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
     """The language model's come first, since the log shows the first group's rate."""
     groups = []
     for part in reversed(PARTS):
-        weights = [weight for name, weight in task.trained_parameters().items() if task.part_of(name) == part]
+        weights = [weight for name, weight in trained.items() if task.part_of(name) == part]
         rate = learning_rate_of(task.settings, part)
         for is_matrix in (True, False):
             if chosen := [weight for weight in weights if (weight.ndim >= 2) == is_matrix]:
                 decay = task.settings.weight_decay if is_matrix else 0.0
-                groups.append({"params": chosen, "lr": rate, "peak_lr": rate, "weight_decay": decay})
+                groups.append(
+                    {"params": chosen, "lr": rate, "peak_lr": rate, "weight_decay": decay, "part": part}
+                )
     return groups
 
 
-def build_optimizer(task: Task) -> torch.optim.Optimizer:
-    settings, groups = task.settings, parameter_groups(task)
+def build_optimizer(task: Task, trained: Mapping[str, torch.Tensor]) -> torch.optim.Optimizer:
+    settings, groups = task.settings, parameter_groups(task, trained)
     if settings.optim == "sgd":
         return torch.optim.SGD(groups)
     options: dict[str, Any] = {

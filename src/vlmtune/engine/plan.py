@@ -14,8 +14,13 @@ LARGEST_GROUP = 8
 
 class Plan:
     def __init__(self, examples: Sequence[Example], settings: Settings, ranks: int = 1) -> None:
-        self.examples, self.seed = examples, settings.seed
-        self.step_rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks
+        self.examples, self.settings, self.seed = examples, settings, settings.seed
+        self.set_step_rows(
+            settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks
+        )
+
+    def set_step_rows(self, count: int) -> None:
+        examples, settings, self.step_rows = self.examples, self.settings, count
         self.steps_an_epoch = math.ceil(len(examples) / self.step_rows)
         by_epochs = math.ceil(round(settings.num_train_epochs * self.steps_an_epoch, 6))
         self.total_steps = settings.max_steps if settings.max_steps > 0 else max(1, by_epochs)

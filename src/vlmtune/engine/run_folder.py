@@ -108,6 +108,13 @@ class RunFolder:
             _sync(partial)
             partial.replace(self.path / name)
 
+    def append_text(self, name: str, text: str) -> None:
+        try:
+            with (self.path / name).open("a") as file:
+                file.write(text)
+        except OSError as error:
+            raise self.write_failure(name, error) from error
+
     def write_json(self, name: str, values: dict[str, Any]) -> None:
         self.write_text(name, versioned_json(values))
 
@@ -122,6 +129,9 @@ class RunFolder:
                 self.remove(self.path / name)
             partial.replace(self.path / name)
             _sync(self.path)
+        self.prune(keep)
+
+    def prune(self, keep: int | None) -> None:
         for old in self.checkpoints()[:-keep] if keep else ():
             self.remove(old)
 

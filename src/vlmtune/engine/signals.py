@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from vlmtune.console import console
+
 
 @contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
@@ -18,7 +20,8 @@ def deferred_signals() -> Iterator[threading.Event]:
         if asked.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         asked.set()
-        os.write(2, b"\nStopping once this step is saved. Ctrl-C again stops at once.\n")
+        if not console.quiet:
+            os.write(2, b"\nStopping once this step is saved. Ctrl-C again stops at once.\n")
 
     before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

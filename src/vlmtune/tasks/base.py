@@ -14,6 +14,7 @@ from vlmtune.findings import Finding
 from vlmtune.settings.schema import Settings
 from vlmtune.tuning.clock import Clock
 from vlmtune.tuning.device import find_device, find_dtype
+from vlmtune.tuning.sharding import shards_weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +108,13 @@ class Task(ABC):
     def part_of(self, parameter: str) -> str | None:
         """vision, projector or language, for a name in `model.named_parameters()`."""
 
+    def steady_blocks(self) -> list[torch.nn.Module]:
+        """The modules that every pass calls once, in this order, with their input first. Engines shard these."""
+        return []
+
+    def read_block(self, block: torch.nn.Module) -> None:  # noqa: B027
+        """Under an engine that shards weights, `load` may leave the steady blocks on disk until this."""
+
     def set_training(self, training: bool) -> None:
         self.module.train(training)
 
@@ -146,7 +154,9 @@ class Task(ABC):
         return []
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        # The cache would keep a whole copy of each sharded weight until the pass ends.
+        caches = not shards_weights(self.settings)
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=caches)
 
     def trained_parameters(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

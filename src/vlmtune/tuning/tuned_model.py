@@ -1,6 +1,6 @@
 """A model loaded for training or inference: its weights, its LoRA layers, and what must be saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from vlmtune.tuning import parts
 from vlmtune.tuning.adapters import Adapter, adapter_contents, save_adapter
 from vlmtune.tuning.loading import attention_option, load_weights, model_source
 from vlmtune.tuning.quantization import keep_weights_trainable, quantization_config
+from vlmtune.tuning.sharding import DeferredBlocks, shards_weights, steady_blocks
 
 
 @dataclass
@@ -24,6 +25,7 @@ class TunedModel:
     source: str
     saved_names: list[str]
     whole_modules: list[str]
+    deferred: DeferredBlocks | None = None
 
     def save(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
         if hasattr(self.model, "peft_config"):
@@ -56,9 +58,16 @@ def load_for_training(
     settings: Settings, config: Any, device: torch.device, dtype: torch.dtype
 ) -> TunedModel:
     parts.refuse_impossible_tuning(settings, family_of(config))
-    return make_trainable(
-        _load_base(settings, config, device, weight_dtype(settings, dtype), dtype), settings
-    )
+    stored = weight_dtype(settings, dtype)
+    if not shards_weights(settings):
+        return make_trainable(_load_base(settings, config, device, stored, dtype), settings)
+    if getattr(config, "quantization_config", None):
+        message = f"{settings.parallel} cannot shard a quantized checkpoint."
+        raise InputError(Finding("engine-cannot", message, "Use --parallel zero2 or ddp."))
+    options = attention_option(settings, device)
+    model = load_weights(model_source(settings), config, torch.device("cpu"), "auto", **options)
+    deferred = DeferredBlocks(model, steady_blocks(model, family_of(config).fitted_to(model)), device, stored)
+    return replace(make_trainable(model, settings), deferred=deferred)
 
 
 def make_trainable(model: Any, settings: Settings) -> TunedModel:

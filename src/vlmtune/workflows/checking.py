@@ -9,8 +9,11 @@ from vlmtune.checks.inspection import Inspection
 from vlmtune.checks.memory import check_memory, usable
 from vlmtune.checks.overview import overview
 from vlmtune.console import size
+from vlmtune.engine.parallel.choice import with_engine
+from vlmtune.engine.parallel.joining import joined
+from vlmtune.engine.parallel.launch import launch, must_launch
 from vlmtune.finding_text import findings_text
-from vlmtune.findings import InputError
+from vlmtune.findings import Finding, InputError
 from vlmtune.results import CheckResult, bad_rows
 from vlmtune.settings.schema import Settings
 from vlmtune.workflows.quiet import quiet_libraries
@@ -33,21 +36,42 @@ def _estimate(inspection: Inspection) -> int | None:
     return peak
 
 
+def _inspect(settings: Settings) -> Inspection:
+    """Of several ranks whose check fails, one returns, and the others raise `Echo`."""
+    inspection = Inspection(settings)
+    try:
+        with joined(settings) as inspection.world:
+            if inspection.check_rows():
+                inspection.check_model(whole_step=True)
+            if not inspection.result.ok:
+                raise InputError(*inspection.findings)
+    except InputError as error:
+        inspection.findings += error.findings
+    return inspection
+
+
 @quiet_libraries()
 def check(
     settings: Settings, output: Console | None = None, on_done: Callable[[Inspection], None] | None = None
 ) -> CheckResult:
-    if settings.gpu_memory is not None:
-        dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-        settings = settings.model_copy(update={"device": "cpu", "dtype": dtype})
-    inspection, peak = Inspection(settings), None
-    if inspection.check_rows():
-        if settings.gpu_memory is None:
-            inspection.check_model(whole_step=True)
+    try:
+        settings = with_engine(settings)
+        if settings.gpu_memory is not None:
+            dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+            inspection = Inspection(settings.model_copy(update={"device": "cpu", "dtype": dtype}))
+            peak = _estimate(inspection) if inspection.check_rows() else None
+        elif must_launch(settings):
+            fields = launch("check", settings, shown=output is not None)
+            return CheckResult(**fields | {"findings": [Finding(**each) for each in fields["findings"]]})
         else:
-            peak = _estimate(inspection)
+            inspection, peak = _inspect(settings), None
+    except InputError as error:
+        inspection, peak = Inspection(settings, findings=error.findings), None
+    if inspection.result.ok and not inspection.world.is_lead:
+        output = on_done = None
     result = replace(inspection.result, estimated_memory=peak)
     if output:
+        output.quiet = False  # any rank may be the one that found the fault
         show_inspection(inspection, output)
         if peak and settings.gpu_memory:
             fits = "fits" if peak <= usable(settings.gpu_memory) else "does not fit"

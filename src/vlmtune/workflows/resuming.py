@@ -16,6 +16,7 @@ from vlmtune.settings.schema import Settings, TrainingSettings, TuningSettings
 
 # These decide what the saved state means. The others of their sections only change the steps to come.
 FIXED = {*TuningSettings.model_fields, "task", "optim", "ema_decay", "max_image_size", "config_overrides"}
+SIZE_OF_A_STEP = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 CHANGE_THE_COURSE = set(TrainingSettings.model_fields) | {"dtype", "model_id", "model_max_length"}
 
 
@@ -51,7 +52,9 @@ def starting_point(settings: Settings, folder: RunFolder, backend: Backend, plan
     if not checkpoints:
         if settings.resume:
             notice(f"{folder.path} holds no checkpoint, so the run starts from its first step.")
-        return Progress(plan.fingerprint(), asdict(LossScale.for_dtype(backend.task.dtype)))
+        return Progress(
+            plan.fingerprint(), asdict(LossScale.for_dtype(backend.task.dtype)), step_rows=plan.step_rows
+        )
 
     def refuse(message: str) -> InputError:
         return InputError(
@@ -66,6 +69,9 @@ def starting_point(settings: Settings, folder: RunFolder, backend: Backend, plan
     }
     if fixed := [changed[name] for name in changed if name in FIXED]:
         raise refuse(f"Since {last.name}, {'; '.join(fixed)}.")
+    if progress.step_rows not in (0, plan.step_rows) and not changed.keys() & SIZE_OF_A_STEP:
+        notice(f"The number of ranks has changed. A step keeps its {progress.step_rows} rows.")
+        plan.set_step_rows(progress.step_rows)
     if progress.plan != plan.fingerprint():
         raise refuse(f"The rows, their media, the seed or the size of a step have changed since {last.name}.")
     if progress.step > plan.total_steps:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,10 @@ from vlmtune.engine.display import progress_display
 from vlmtune.engine.evaluation import assess, prediction_records
 from vlmtune.engine.events import EventLog, Follower
 from vlmtune.engine.loop import Loop, Progress
+from vlmtune.engine.parallel.choice import with_engine
+from vlmtune.engine.parallel.folder import SharedFolder
+from vlmtune.engine.parallel.joining import joined
+from vlmtune.engine.parallel.world import World
 from vlmtune.engine.run_folder import FINDINGS, PREDICTIONS, SUMMARY, RunFolder
 from vlmtune.engine.trackers import trackers
 from vlmtune.findings import Finding, InputError
@@ -26,16 +31,19 @@ from vlmtune.workflows.resuming import refuse_to_overwrite, starting_point
 
 @quiet_libraries()
 def train(settings: Settings) -> TrainResult:
-    started = perf_counter()
     if not settings.output_dir:
         raise InputError(Finding("missing-setting", "No run folder was named.", "Add --output_dir FOLDER."))
     if settings.gpu_memory:
         notice("gpu_memory has no effect on train; it is for `vlmtune check`.")
-    folder = RunFolder(settings.output_dir)
-    settings = _resolved(settings)
-    refuse_to_overwrite(settings, folder)
+    settings = with_engine(settings)
+    with joined(settings) as world:
+        return _train(_resolved(settings), SharedFolder(str(settings.output_dir), world), world)
 
-    inspection = Inspection(settings)
+
+def _train(settings: Settings, folder: SharedFolder, world: World) -> TrainResult:
+    started = perf_counter()
+    refuse_to_overwrite(settings, folder)
+    inspection = Inspection(settings, world)
     if inspection.check_rows():
         inspection.check_model(whole_step=False)
     if not inspection.result.ok:
@@ -49,9 +57,13 @@ def train(settings: Settings) -> TrainResult:
     with folder.claimed():
         refuse_to_overwrite(settings, folder)  # another run may have finished there during the check
         assert inspection.backend and inspection.plan
+        if world.ranks > 1 and (settings.resume or settings.parallel != "ddp"):
+            folder.require_shared()
         progress = starting_point(settings, folder, inspection.backend, inspection.plan)
+        world.meet()  # before the lead changes the folder that the others have just read
         origin = started + inspection.loading_seconds - progress.train_seconds
-        with keep_current(folder.path, [example.sample for example in inspection.held_out]) as report:
+        held_out = [example.sample for example in inspection.held_out]
+        with keep_current(folder.path, held_out) if world.is_lead else nullcontext(lambda _: None) as report:
             return _run(inspection, folder, progress, lambda: perf_counter() - origin, report)
 
 
@@ -82,6 +94,7 @@ def _run(
     for stale in folder.run_files():
         if stale.name != RUN_FILE and (not progress.step or stale.name == SUMMARY):
             folder.remove(stale)
+    folder.prune(settings.save_total_limit)  # a run may have been killed before it could
     folder.write_text(RUN_FILE, run_file_text(settings))
     folder.write_json(FINDINGS, inspection.result.to_dict())
 
@@ -97,7 +110,8 @@ def _run(
         progress.before, progress.base_answers = before.scores, [each.answer for each in before.predictions]
 
     interval = plan.every(settings.logging_steps)
-    with trackers(settings, folder.path, progress.step, interval) as track:
+    tracked = settings if backend.world.is_lead else settings.model_copy(update={"report_to": []})
+    with trackers(tracked, folder.path, progress.step, interval) as track:
         with progress_display(progress.step, plan.total_steps, interval) as show:
             log = EventLog(folder, progress.metrics_lines, [show, track, report])
             loop = Loop(backend, plan, held_out, folder, log, progress, elapsed)
@@ -126,5 +140,7 @@ def _run(
         name: value for name, value in vars(result).items() if name != "output_dir" and value is not None
     }
     summary["seconds"] = {activity: round(spent, 2) for activity, spent in task.clock.seconds.items()}
-    folder.write_json(SUMMARY, summary | {"work": dict(task.work), "peak_memory": peak_memory(task.device)})
+    works, peaks = zip(*backend.world.gather((task.work, peak_memory(task.device))), strict=True)
+    summary |= {"work": dict(sum(works[1:], works[0])), "peak_memory": max(peaks)}
+    folder.write_json(SUMMARY, summary | ({"rank_peak_memory": peaks} if len(peaks) > 1 else {}))
     return result

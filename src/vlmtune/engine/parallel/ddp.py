@@ -1,7 +1,6 @@
 """torch's DistributedDataParallel. Each rank runs its passes alone, and the gradients meet once a step."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -27,7 +26,3 @@ class Ddp(Backend):
         for weight in self.trained.values():
             if weight.grad is not None:
                 weight.grad.zero_()  # it lies in one of DDP's buckets, and a new one would double the memory
-
-    def save_state(self, folder: Path) -> None:
-        if self.world.is_lead:
-            super().save_state(folder)

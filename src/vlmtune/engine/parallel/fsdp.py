@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from vlmtune.engine.backend import Result
 from vlmtune.engine.optimizer import build_optimizer
-from vlmtune.engine.parallel.lockstep import Lockstep, Result
+from vlmtune.engine.parallel.lockstep import Lockstep
 from vlmtune.engine.parallel.shell import Shell
 from vlmtune.engine.state import Piece
 

@@ -9,18 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from vlmtune.engine.backend import Backend
+from vlmtune.engine.backend import Backend, Result
 from vlmtune.engine.feed import Feed
 from vlmtune.engine.parallel.shell import gate
 from vlmtune.engine.parallel.world import World
-from vlmtune.engine.state import shard_file
+from vlmtune.engine.state import shard_file, write_state
 from vlmtune.tasks.base import Example, Step, Task
-
-Result = TypeVar("Result")
 
 
 class Lockstep(Backend, ABC):
@@ -61,7 +59,7 @@ class Lockstep(Backend, ABC):
         return None if self.anchor is None else (inputs[0] + self.anchor.to(inputs[0].dtype), *inputs[1:])
 
     def accumulate(self, feed: Feed, step: Step, scale: float) -> torch.Tensor:
-        passes = max(self.world.gather(feed.pass_count(step)))
+        passes = self.world.most(feed.pass_count(step))
         batches, filler = feed.batches(step), cache(partial(self._filler, step))
         total, work = torch.zeros((), device=self.task.device), None
         for left in reversed(range(passes)):
@@ -107,12 +105,12 @@ class Lockstep(Backend, ABC):
 
         def in_step() -> Result:
             def ask(*_: object) -> None:
-                self.world.gather(True)
+                self.world.most(1)
 
             with self.blocks[0].register_forward_pre_hook(ask, prepend=True):
                 result = work()
             filler = cache(partial(self._filler, Step(0, 0, examples)))
-            while any(self.world.gather(False)):
+            while self.world.most(0):
                 self.task.module(filler())
             return result
 
@@ -123,10 +121,7 @@ class Lockstep(Backend, ABC):
         # Gathering a fully tuned model takes long, and the shards hold it anyway.
         if not self.shards_weights or self.task.settings.language_tuning != "full":
             self.save_model(folder)
-        self.save_state(folder)
-
-    def state_file(self, folder: Path) -> Path:
-        return shard_file(folder, self.world.rank, self.world.ranks)
+        write_state(shard_file(folder, self.world.rank, self.world.ranks), self.pieces(), self.held())
 
     @torch.no_grad()
     def save_model(self, folder: Path) -> None:

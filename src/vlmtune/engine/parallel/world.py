@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
 Value = TypeVar("Value")
@@ -24,8 +25,11 @@ class World:
         """Every rank's value. It returns once all have called it."""
         return [value]
 
+    def most(self, count: int) -> int:
+        return count
+
     def meet(self) -> None:
-        self.gather(None)
+        self.most(0)
 
     @contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
@@ -45,6 +49,11 @@ class Ranks(World):
         values = [value] * self.ranks
         dist.all_gather_object(values, value, self.group)
         return values
+
+    def most(self, count: int) -> int:
+        largest = torch.tensor(int(count))
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return int(largest)
 
 
 def is_lost_contact(error: BaseException | None) -> bool:

@@ -35,6 +35,7 @@ from vlmtune.tasks.chat.template import ChatTemplate, RowProblem
 from vlmtune.tasks.chat.tower import Tower
 from vlmtune.tuning import parts
 from vlmtune.tuning.loading import load_config, load_processor, model_source
+from vlmtune.tuning.sharding import steady_blocks
 from vlmtune.tuning.tuned_model import TunedModel, load_for_inference, load_for_training
 
 ROWS_ENCODED_AT_ONCE = 1000
@@ -126,6 +127,13 @@ class ChatTask(Task):
 
     def part_of(self, parameter: str) -> str | None:
         return parts.part_of(self.family, parameter)
+
+    def steady_blocks(self) -> list[torch.nn.Module]:
+        return steady_blocks(self.model, self.family)
+
+    def read_block(self, block: torch.nn.Module) -> None:
+        assert self.tuned.deferred is not None
+        self.tuned.deferred.read(block)
 
     def set_training(self, training: bool) -> None:
         self.module.train(training)

@@ -13,7 +13,21 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
+from vlmtune.families.spec import Family
+from vlmtune.settings.schema import Settings
+from vlmtune.tuning.blocks import blocks_of
 from vlmtune.tuning.loading import empty_model
+
+
+def shards_weights(settings: Settings) -> bool:
+    return settings.parallel in ("fsdp", "zero3")
+
+
+def steady_blocks(model: Any, family: Family) -> list[torch.nn.Module]:
+    """The language model's blocks, but for those of cross-attention, which a pass with no picture leaves out."""
+    return [
+        each for each in blocks_of(model, family, "language") if "CrossAttention" not in type(each).__name__
+    ]
 
 
 class DeferredBlocks:

@@ -1,0 +1,99 @@
+"""Things that a test has happen inside a rank."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from vlmtune.engine.backend import Backend
+from vlmtune.engine.loop import Loop
+
+
+def _before(owner, name, action):
+    real = getattr(owner, name)
+
+    def probed(*arguments, **options):
+        action(*arguments)
+        return real(*arguments, **options)
+
+    setattr(owner, name, probed)
+
+
+def _is_rank(rank):
+    return int(os.environ.get("RANK", 0)) == rank
+
+
+def _values_here(weight):
+    return (
+        weight.to_local() if isinstance(weight, DTensor) else getattr(weight, "ds_tensor", weight)
+    ).numel()
+
+
+def count_state(file):
+    """Write down how many values this rank holds when its last step begins."""
+
+    def count(loop, feed, step):
+        moments = loop.backend.optimizer.state.values()
+        blocks = [weight for name, weight in loop.task.model.named_parameters() if "layers." in name]
+        counts = {
+            "moments": sum(each["exp_avg"].numel() for each in moments if "exp_avg" in each),
+            "language_blocks": sum(
+                _values_here(weight)
+                for name, weight in loop.task.model.named_parameters()
+                if "layers." in name and loop.task.part_of(name) == "language"
+            ),
+            "four_bit": any(type(weight).__name__ == "Params4bit" for weight in blocks),
+            "recomputed": sum(
+                getattr(m, "gradient_checkpointing", False) is True for m in loop.task.model.modules()
+            ),
+        }
+        Path(f"{file}-{os.environ.get('RANK', 0)}").write_text(json.dumps(counts))
+
+    _before(Loop, "take_step", count)
+
+
+def in_step(rank, number, fault):
+    """Amid the forward pass of that step, on that rank."""
+
+    def strike(module, inputs, loss):
+        if fault == "nan":
+            return loss * torch.nan
+        if fault == "hang":
+            time.sleep(600)
+        if fault == "raise":
+            raise ValueError("a fault in one rank")
+        return os.kill(os.getpid(), getattr(signal, fault))
+
+    def arm(loop, feed, step):
+        if _is_rank(rank) and step.number == number:
+            loop.task.module.register_forward_hook(strike)
+
+    _before(Loop, "take_step", arm)
+
+
+def killed_while_saving(rank, name):
+    def strike(tensors, file):
+        if _is_rank(rank) and name in file.name:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(torch, "save", strike)
+
+
+def stuck_in_step(rank, number):
+    """As in an NCCL call whose peer is gone: it never returns, and raises nothing."""
+
+    def stick(backend, feed, step, scale):
+        if _is_rank(rank) and step.number == number:
+            time.sleep(600)
+
+    _before(Backend, "accumulate", stick)
+
+
+def short_patience(beats, seconds):
+    from vlmtune.engine.parallel import watch
+
+    watch.SILENT_BEATS, watch.SECONDS_TO_LEAVE = beats, seconds
