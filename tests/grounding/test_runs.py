@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from safetensors.torch import load_file
 
 import vlmtune
 from tests.grounding.scenes import FIXTURE, NO_DROPOUT, film, mixed_rows, row, write_rows
+from tests.parallel.ranks import ENGINES, Run, assert_same_run, weights
 from vlmtune.cli.main import main
 
 
@@ -95,43 +94,28 @@ def test_check_names_the_rows(tmp_path, run_settings, videos):
 @pytest.mark.parametrize(
     ("parallel", "augment"),
     [
-        ("ddp", False),
-        *(
-            pytest.param(name, True, marks=pytest.mark.exhaustive)
-            for name in ("ddp", "fsdp", "zero2", "zero3")
-        ),
+        ("ddp", True),
+        # Without augmentation, the rank that has the tall clip needs one pass more than the other.
+        *(pytest.param(name, False, marks=pytest.mark.exhaustive) for name in ENGINES),
     ],
 )
 def test_two_ranks_match_one_process(tmp_path, run_settings, parallel, augment):
-    # Unlike Adam, SGD does not magnify the rounding of a gradient that should be zero.
     settings = run_settings | {
-        "config_overrides": NO_DROPOUT,
+        "config_overrides": json.dumps(NO_DROPOUT),
+        "eval_data_path": run_settings["data_path"],
         "augment": augment,
+        # Unlike Adam, SGD does not magnify the rounding of a gradient that should be zero.
         "optim": "sgd",
+        "learning_rate": 0.05,
+        "max_grad_norm": 1,
         "max_steps": 3,
+        "ema_decay": 0.5,
     }
-    settings |= {"learning_rate": 0.05, "max_grad_norm": 1}
-    vlmtune.train(**settings | {"per_device_train_batch_size": 4, "output_dir": tmp_path / "one"})
-    (tmp_path / "two.yaml").write_text(json.dumps(settings | {"output_dir": str(tmp_path / "two")}))
-    command = [
-        sys.executable,
-        "-m",
-        "vlmtune",
-        "train",
-        tmp_path / "two.yaml",
-        "--nproc",
-        "2",
-        "--parallel",
-        parallel,
-    ]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert finished.returncode == 0, finished.stderr
-
-    torch.testing.assert_close(losses(tmp_path / "two"), losses(tmp_path / "one"), rtol=1e-4, atol=0)
-    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
-    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
+    one = Run(tmp_path / "one", None, settings | {"per_device_train_batch_size": 4}).succeeded()
+    two = Run(tmp_path / "two", 2, settings | {"parallel": parallel}).succeeded()
+    assert_same_run(two, one, tolerance=1e-4)
     name = "transformer.text_encoder.embeddings.word_embeddings.weight"
-    assert not torch.equal(two[name], load_file(FIXTURE / "model.safetensors")[name])
+    assert not torch.equal(weights(two)[name], weights(FIXTURE)[name])
 
 
 @pytest.mark.exhaustive

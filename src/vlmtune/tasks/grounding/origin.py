@@ -1,6 +1,7 @@
 """Where a grounding model comes from: pretrained parts, a `.pth` checkpoint, or a saved model."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ FROM_PRETRAINED_PARTS = "tubedetr"
 
 
 class Origin:
-    """Reads the config and the processor at once, and the weights in `load`."""
+    """Reads the config at once, the processor when it is first used, and the weights in `load`."""
 
     def __init__(self, settings: Settings, run_folder: str | None) -> None:
-        self.settings = settings
+        self.settings, self.run_folder = settings, run_folder
         named = settings.model_id or settings.model_local_path
         self.source = model_source(settings) if named else FROM_PRETRAINED_PARTS
         self.is_checkpoint = Path(self.source).is_file()
@@ -29,17 +30,21 @@ class Origin:
         self.is_new = (
             self.source.lower() == FROM_PRETRAINED_PARTS and not Path(self.source, "config.json").exists()
         )
-        found = weights.read_checkpoint(Path(self.source), "meta") if self.is_checkpoint else None
-        self.config = with_overrides(self._read_config(found), settings.config_overrides)
-        processor = self._read_processor(run_folder, found)
+        self.outline = weights.read_checkpoint(Path(self.source), "meta") if self.is_checkpoint else None
+        self.config = with_overrides(self._read_config(self.outline), settings.config_overrides)
+
+    @cached_property
+    def processor(self) -> TubeDetrProcessor:
+        """The network alone needs none, and a folder of the original's weights has none."""
+        settings, processor = self.settings, self._read_processor(self.run_folder, self.outline)
+        self._refuse_wrong_text_encoder(processor.tokenizer)
         chosen: dict[str, Any] = {
             "resolution": settings.grounding_resolution,
             "max_image_size": settings.max_image_size,
             "fps": settings.fps,
             "max_frames": settings.grounding_max_frames,
         }
-        self.processor = replace(processor, **{name: value for name, value in chosen.items() if value})
-        self._refuse_wrong_text_encoder()
+        return replace(processor, **{name: value for name, value in chosen.items() if value})
 
     def load(self, device: torch.device) -> TubeDetrModel:
         if not (self.is_new or self.is_checkpoint):
@@ -83,8 +88,8 @@ class Origin:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         return TubeDetrProcessor(tokenizer, **(checkpoint.processor if checkpoint else {}))
 
-    def _refuse_wrong_text_encoder(self) -> None:
-        text, tokenizer = self.config.text_config, self.processor.tokenizer
+    def _refuse_wrong_text_encoder(self, tokenizer: Any) -> None:
+        text = self.config.text_config
         if (
             text.is_encoder_decoder
             or tokenizer.pad_token is None

@@ -75,10 +75,14 @@ class GroundingTask(Task):
             fix = "Correct vision_tuning, projector_tuning or language_tuning, and drop LoRA settings."
             raise InputError(Finding("impossible-tuning", message, fix))
         self.origin = Origin(settings, run_folder)
-        self.processor, self.config = self.origin.processor, self.origin.config
+        self.config = self.origin.config
         self.augments = settings.augment is not False
         self.tokens_per_pass = settings.max_tokens_per_pass or _DEFAULT_TOKENS_PER_PASS
         self.clips_per_pass = settings.per_device_train_batch_size if settings.fast else 1
+
+    @property
+    def processor(self) -> TubeDetrProcessor:
+        return self.origin.processor
 
     @classmethod
     def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:
