@@ -43,7 +43,7 @@ def _show_scores(columns: dict[str, dict[str, float] | None]) -> None:
 def _show_run(result: TrainResult) -> int:
     if result.after:
         _show_scores({"before": result.before, "after": result.after})
-    trained = f"Trained {result.steps} steps in {duration(result.train_seconds)}."
+    trained = f"Trained {result.steps} step{'s' * (result.steps != 1)} in {duration(result.train_seconds)}."
     output.print(printable(f"{trained} The run is in {result.output_dir}"))
     return 0
 

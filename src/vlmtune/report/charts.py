@@ -74,7 +74,7 @@ def _chart(
 
 
 def _linear_axis(low: float, high: float) -> tuple[Callable[[float], float], list[float]]:
-    low = min(low, 0)
+    low, high = min(low, 0), max(high, 0)
     spacing = _round_spacing((high - low) / 5 if high - low > 1e-300 else 1)
     first = math.floor(low / spacing)
     last = max(math.ceil(high / spacing - 1e-9), first + 1)

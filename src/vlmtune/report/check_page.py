@@ -61,5 +61,7 @@ def _plan_figures(inspection: "Inspection") -> list[tuple[str, str, str]]:
             ("Tokens a row", f"{lengths[len(lengths) // 2]:,}", f"median; longest {lengths[-1]:,}"),
         ]
     if forecast := inspection.forecast:
-        figures.append(("Expected", duration(forecast.seconds), f"{size(forecast.peak_bytes)} of memory"))
+        figures.append(
+            ("Expected time", duration(forecast.seconds), f"{size(forecast.peak_bytes)} of memory")
+        )
     return figures

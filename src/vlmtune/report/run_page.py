@@ -34,8 +34,6 @@ SCORE_NAMES = {
 
 
 def run_fragment(run: Run, state: State, message: str = "") -> str:
-    spent = sorted(numbers(run.summary.get("seconds")).items(), key=lambda each: -each[1])
-    all_seconds = sum(seconds for _, seconds in spent if seconds > 0)
     versions = run.settings.get("versions")
     return fragment(
         "run.html",
@@ -46,7 +44,7 @@ def run_fragment(run: Run, state: State, message: str = "") -> str:
         figures=_figures(run, state),
         charts=charts(run.history, numbers(run.summary.get("before")).get("loss")),
         score_names=SCORE_NAMES,
-        activities=[(ACTIVITIES.get(name, name), s, s / all_seconds) for name, s in spent if s > 0],
+        activities=_activities(run),
         savings=_savings(numbers(run.summary.get("work"))),
         settings=changed_settings(run),
         versions=versions if isinstance(versions, dict) else {},
@@ -74,7 +72,7 @@ def _figures(run: Run, state: State) -> list[tuple[str, str, str]]:
         before = "held out" if score.before is None else f"held out, from {score.text(score.before)}"
         figures.append((SCORE_NAMES.get(score.name, score.name), score.text(score.after), before))
     if (loss := history.curves["loss"]).points:
-        figures.append(("Loss", f"{loss.last:.4g}", f"last step, from {loss.points[0].mean:.4g}"))
+        figures.append(("Training loss", f"{loss.last:.4g}", f"from {loss.points[0].mean:.4g}"))
         figures.append(("Steps", f"{history.step:,}", f"{history.epoch:.3g} epochs"))
     speed = f"{history.rows / history.seconds:,.1f} rows a second" if history.seconds > 0 else ""
     if "train_seconds" in summary:
@@ -86,6 +84,16 @@ def _figures(run: Run, state: State) -> list[tuple[str, str, str]]:
     if summary.get("rows_skipped"):
         figures.append(("Rows skipped", f"{summary['rows_skipped']:,}", "see the findings"))
     return figures
+
+
+def _activities(run: Run) -> list[tuple[str, float, float]]:
+    """Each with its seconds and its share, longest first."""
+    measured = numbers(run.summary.get("seconds"))
+    spent = {ACTIVITIES.get(name, name): seconds for name, seconds in measured.items() if seconds > 0}
+    whole = max(sum(spent.values()), numbers(run.summary).get("train_seconds", 0))
+    if spent and (rest := whole - sum(spent.values())) > 0.05 * whole:
+        spent["Other, or before a resume"] = rest
+    return sorted(((name, s, s / whole) for name, s in spent.items()), key=lambda each: -each[1])
 
 
 def _savings(work: dict[str, float]) -> list[str]:

@@ -45,16 +45,17 @@ def ask(form: Values, prompt: str, files: Sequence[str]) -> Iterator[tuple[str, 
     """The media's panel, the base model's and the tuned model's."""
     videos = [file for file in files if file.lower().endswith(VIDEO_SUFFIXES)]
     images = [file for file in files if file not in videos]
-    media = fragment("media.html", strips=strips([*map(ImageSource, images), *map(VideoSource, videos)]))
+    shown = strips([*map(ImageSource, images), *map(VideoSource, videos)])
+    media = fragment("media.html", strips=shown) if shown else ""
     if not prompt.strip():
         yield note("Write a question first", tone="warn"), "", ""
         return
     question = flags({"prompt": prompt}) + [f"--image={f}" for f in images] + [f"--video={f}" for f in videos]
     base, tuned = models(form)
     waiting = note("Tuned model", "It answers next." if tuned else "output_dir holds no saved model yet.")
-    answer = note("Base model", "Choose one in model_id.")
+    unchosen = note("Base model", "Choose one in model_id.")
     # One after the other, because two models may not fit in memory.
-    for answer in _answer("Base model", base, question, videos) if base else [answer]:  # noqa: B020
+    for answer in _answer("Base model", base, question, videos) if base else [unchosen]:
         yield media, answer, waiting
     if tuned:
         name = Path(tuned[0]).name

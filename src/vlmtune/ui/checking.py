@@ -1,6 +1,6 @@
 """The Check tab: `vlmtune check`, and then its report."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +15,7 @@ WELCOME = note(
 )
 
 
-def check(given: Values) -> Iterator[str]:
+def check(given: Values) -> Generator[str, None, None]:
     with TemporaryDirectory() as scratch:
         report, log = Path(scratch, "check.html"), Path(scratch, "log")
         with brief_command(["check", "--report", str(report), *flags(given)], log, log) as process:

@@ -50,7 +50,7 @@ def other_fields() -> dict[str, Any]:
 def _widget(name: str) -> Any:
     """An empty widget leaves its setting to the default, which may depend on the task."""
     field = FIELDS[name]
-    shared = {"label": name, "info": field.description, "interactive": True, "min_width": 150}
+    shared = {"label": name, "info": field.description, "interactive": True, "min_width": 170}
     if field.annotation is bool:
         return gr.Checkbox(field.default, **shared)
     if name == "model_id":
@@ -60,8 +60,8 @@ def _widget(name: str) -> Any:
         if get_origin(field.annotation) is not list:
             return gr.Dropdown([(default, ""), *choices], value="", filterable=False, **shared)
     if name in ONE_A_LINE:
-        return gr.Textbox(placeholder="One path a line", max_lines=8, **shared)
-    return gr.Textbox(placeholder=_as_text(name, field.default), max_lines=1, **shared)
+        return gr.Textbox("", placeholder="One path a line", max_lines=8, **shared)
+    return gr.Textbox("", placeholder=_as_text(name, field.default), max_lines=1, **shared)
 
 
 def _as_text(name: str, value: Any) -> str:
@@ -122,7 +122,10 @@ def flags(settings: Values) -> list[str]:
 
 
 def command_line(arguments: Sequence[str]) -> str:
-    return " ".join(["vlmtune", *map(_quoted, arguments)])
+    """With a line for each flag."""
+    return "vlmtune" + "".join(
+        (" \\\n  " if each.startswith("--") else " ") + _quoted(each) for each in arguments
+    )
 
 
 def _quoted(argument: str) -> str:

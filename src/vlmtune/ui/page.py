@@ -1,6 +1,7 @@
 """The page's layout, and what each control does."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import gradio as gr
@@ -10,11 +11,12 @@ from vlmtune.ui import asking, checking, form, rows, runs
 from vlmtune.ui.panels import note, problems
 from vlmtune.ui.processes import Job
 
-SECONDS_BETWEEN_LOOKS = 2
+SECONDS_BETWEEN_LOOKS = 3
 HEADER = "<h1>vlmtune</h1><p>Fine-tune a vision-language model on your own images and videos.</p>"
 # On a narrow screen the results are below the form.
 SCROLL = "() => document.getElementById('results').scrollIntoView({behavior: 'smooth'})"
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+INSTANT = QUIET | {"queue": False}
 
 # The values of an event's inputs, by component.
 Inputs = dict[Any, Any]
@@ -57,7 +59,7 @@ class Page:
             self.fields |= form.other_fields()
         self.settings = set(self.fields.values())
         changes = [field.change for field in self.fields.values()]
-        gr.on(changes, self.command_line, self.settings, command, trigger_mode="always_last", **QUIET)
+        gr.on(changes, self.command_line, self.settings, command, trigger_mode="always_last", **INSTANT)
 
     def _lay_out_tabs(self) -> None:
         with gr.Tab("Rows", id="rows"):
@@ -69,7 +71,7 @@ class Page:
         with gr.Tab("Check", id="check"):
             self.findings = panel(checking.WELCOME, elem_id="check")
             self.cancel = gr.Button("Cancel the check", size="md", visible=False)
-        with gr.Tab("Run", id="run"):
+        with gr.Tab("Run", id="run") as self.run_tab:
             with gr.Row(elem_classes="controls"):
                 self.opened = gr.Dropdown(
                     label="Open a run: choose one, or type its folder",
@@ -77,7 +79,7 @@ class Page:
                     scale=4,
                     min_width=280,
                 )
-                self.stop = gr.Button("Stop", variant="stop", size="md", interactive=False, min_width=110)
+                self.stop = gr.Button("Stop", size="md", interactive=False, min_width=110)
                 self.resume = gr.Button("Resume", size="md", interactive=False, min_width=110)
             self.run = panel(runs.WELCOME, elem_id="run")
             with gr.Accordion("Log", open=False):
@@ -112,7 +114,7 @@ class Page:
             return gr.Tabs(selected=tab), gr.update(visible=False)
 
         button.click(None, js=SCROLL, **QUIET)
-        button.click(select, None, [self.tabs, self.refusal], **QUIET)
+        button.click(select, None, [self.tabs, self.refusal], **INSTANT)
 
     def _wire_rows(self) -> None:
         def turn(by: int, afresh: bool = False) -> Any:
@@ -137,30 +139,41 @@ class Page:
             )
 
     def _wire_check(self) -> None:
-        def check(inputs: Inputs) -> Iterator[tuple[Any, Any]]:
-            for html in checking.check(self.given(inputs)):
-                yield html, gr.update(visible=True)
-            yield gr.skip(), gr.update(visible=False)
+        cancelled: set[str] = set()
 
-        outputs = [self.findings, self.cancel]
+        def check(inputs: Inputs, request: gr.Request) -> Iterator[tuple[Any, Any]]:
+            cancelled.discard(request.session_hash)
+            with closing(checking.check(self.given(inputs))) as panels:
+                for html in panels:
+                    if request.session_hash in cancelled:
+                        html = checking.WELCOME
+                        break
+                    yield html, gr.update(visible=True)
+            yield html, gr.update(visible=False)
+
+        def cancel(request: gr.Request) -> None:
+            cancelled.add(request.session_hash)
+
         self._go_to(self.check, "check")
-        checks = self.check.click(check, self.settings, outputs, **QUIET)
-        self.cancel.click(
-            lambda: (checking.WELCOME, gr.update(visible=False)), None, outputs, cancels=checks, **QUIET
-        )
+        self.check.click(check, self.settings, [self.findings, self.cancel], **QUIET)
+        self.cancel.click(cancel, **INSTANT)
 
     def _wire_run(self) -> None:
         folder, shown = self.fields["output_dir"], gr.State()
-        view = [shown, self.run, self.log, self.stop, self.resume]
+        timer = gr.Timer(SECONDS_BETWEEN_LOOKS, active=False)
+        view = [shown, self.run, self.log, self.stop, self.resume, timer]
 
         def look(output_dir: str | None, last: runs.Status | None) -> Any:
             if (now := runs.status(output_dir or "")) == last:
                 return gr.skip()
             stop = gr.update(
-                value="Stop at once" if now.state == "stopping" else "Stop", interactive=now.is_alive
+                value="Stop at once" if now.state == "stopping" else "Stop",
+                variant="stop" if now.is_alive else "secondary",
+                interactive=now.is_alive,
             )
             log = note("", "" if now.log else "Only runs that this page started have a log here.", now.log)
-            return now, now.panel, log, stop, gr.update(interactive=now.can_resume)
+            may_change = gr.Timer(SECONDS_BETWEEN_LOOKS, active=now.is_alive or now.state == "unfinished")
+            return now, now.panel, log, stop, gr.update(interactive=now.can_resume), may_change
 
         def starter(resume: bool) -> Any:
             def start(inputs: Inputs) -> tuple[Any, Any, Any]:
@@ -176,35 +189,41 @@ class Page:
 
             return start
 
-        self.train.click(None, js=SCROLL, **QUIET)
-        form_and_refusal = [*self.fields.values(), self.refusal]
-        for event in (
-            self.train.click(starter(False), self.settings, [self.refusal, self.tabs, self.opened], **QUIET),
-            self.resume.click(starter(True), self.settings, [self.refusal, self.tabs, self.opened], **QUIET),
-            self.stop.click(runs.stop, folder, **QUIET),
-            self.opened.change(self.open_run, self.opened, form_and_refusal, **QUIET),
-            self.blocks.load(self.greet, None, [*form_and_refusal, self.opened, self.tabs], **QUIET),
-        ):
-            event.then(look, [folder, shown], view, **QUIET)
-        gr.Timer(SECONDS_BETWEEN_LOOKS).tick(look, [folder, shown], view, **QUIET)
+        def open_chosen(inputs: Inputs) -> Any:
+            return self.open_run(inputs[self.opened], inputs) if inputs[self.opened] else gr.skip()
 
-    def open_run(self, output_dir: str | None) -> Any:
-        """Fill the form from the run's own settings."""
-        if not output_dir:
-            return gr.skip()
+        self.train.click(None, js=SCROLL, **QUIET)
+        started, filled = [self.refusal, self.tabs, self.opened], [*self.fields.values(), self.refusal]
+        for trigger in (
+            self.train.click(starter(False), self.settings, started, **QUIET).then,
+            self.resume.click(starter(True), self.settings, started, **QUIET).then,
+            self.stop.click(runs.stop, folder, **QUIET).then,
+            self.opened.change(open_chosen, {*self.settings, self.opened}, filled, **QUIET).then,
+            self.blocks.load(self.greet, None, [*filled, self.opened, self.tabs], **QUIET).then,
+            self.run_tab.select,
+            folder.blur,
+            timer.tick,
+        ):
+            trigger(look, [folder, shown], view, **INSTANT)
+
+    def open_run(self, output_dir: str, current: Inputs) -> Inputs:
+        """Fill the form from the run's own settings. Setting every field would keep a browser busy for seconds."""
         folder = runs.folder_named(output_dir)
         saved = runs.read_run(folder).settings
         if not saved and not Job.of(folder):
             finding = Finding("run-unreadable", f"{folder} holds no run.yaml.", "Name a run folder.")
             return {self.refusal: gr.update(value=problems([finding]), visible=True)}
         values = form.values_of(saved | {"output_dir": str(folder)}, list(self.fields))
-        return dict(zip(self.fields.values(), values, strict=True)) | {self.refusal: gr.update(visible=False)}
+        pairs = zip(self.fields.values(), values, strict=True)
+        changed = {field: value for field, value in pairs if (value or "") != (current[field] or "")}
+        return changed | {self.refusal: gr.update(visible=False)}
 
-    def greet(self) -> Any:
+    def greet(self) -> Inputs:
         """A run that is still going is opened at once."""
-        updates = {self.opened: gr.update(choices=runs.recent_folders(), value=None)}
+        updates = {self.opened: gr.update(choices=runs.recent_folders())}
         if going := next((job for job in Job.recent() if job.process), None):
-            return updates | self.open_run(going.folder) | {self.tabs: gr.Tabs(selected="run")}
+            updates |= self.open_run(going.folder, {field: field.value for field in self.settings})
+            updates[self.tabs] = gr.Tabs(selected="run")
         return updates
 
     def _wire_ask(self) -> None:

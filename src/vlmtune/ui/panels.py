@@ -25,7 +25,7 @@ def while_running(process: Popen[Any], title: str, log: Path) -> Iterator[str]:
     while True:
         yield note(title, f"{monotonic() - started:.0f} s so far", tail(log), "live")
         try:
-            process.wait(1)
+            process.wait(3)
         except TimeoutExpired:
             continue
         return

@@ -77,6 +77,8 @@ def status(output_dir: str) -> Status:
         state = _state(run, job, is_alive, last_step_at)
         log = tail(job.log) if job else ""
         message = MESSAGES.get(state, "")
+        if state == "starting" and log:
+            message += "\n" + log.splitlines()[-1]
         if state == "failed":
             message = "\n".join(log.splitlines()[-LINES_OF_A_FAILURE:]) or "The process ended without a word."
         can_resume = bool(run.settings) and not is_alive and state != "finished"

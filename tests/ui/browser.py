@@ -1,0 +1,85 @@
+"""A real server and a real Chromium, both on 127.0.0.1."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+WIDE, NARROW = {"width": 1400, "height": 900}, {"width": 390, "height": 800}
+# Markup of every kind that a page or a terminal might obey.
+NASTY = '<img src=x onerror="window.obeyed=1"> **bold** ${window.obeyed=1} {{7*7}} $$x$$ \x1b[31mred'
+NASTY_SHOWN = NASTY.replace("\x1b", "\\x1b")
+
+
+@contextmanager
+def chromium_page():
+    """Fails on leaving if the page asked another host for anything, or obeyed `NASTY`."""
+    if not (program := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        page, asked = browser.new_page(viewport=WIDE, reduced_motion="reduce"), []
+        page.set_default_timeout(120_000)
+        page.on("request", lambda request: asked.append(request.url))
+        yield page
+        assert not [
+            url for url in asked if not url.startswith(("http://127.0.0.1:", "file:", "data:", "blob:"))
+        ]
+        assert page.evaluate("window.obeyed") is None
+        browser.close()
+
+
+def look(page, name):
+    """Nothing may overflow a phone's width. VLMTUNE_SCREENSHOTS names a folder for pictures of each state."""
+    folder = os.environ.get("VLMTUNE_SCREENSHOTS")
+    for size, label in ((NARROW, "narrow"), (WIDE, "wide")):
+        page.set_viewport_size(size)
+        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth", timeout=20_000)
+        if folder:
+            page.screenshot(path=Path(folder, f"{name}-{label}.png"), full_page=True)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(folder, **environment):
+    """Yields the page's address and its process, which leaving interrupts as Ctrl-C in a terminal would."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "vlmtune", "ui", "--port", str(free_port())],
+        cwd=folder,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"} | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        address = process.stdout.readline().strip()
+        assert address.startswith("http://127.0.0.1:")
+        yield address, process
+    finally:
+        os.killpg(process.pid, signal.SIGINT)
+        try:
+            process.communicate(timeout=60)
+        finally:
+            process.kill()
