@@ -8,7 +8,16 @@ import sys
 import time
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["vlmtune.workflows.training", "vlmtune.tasks.chat.task", "vlmtune.cli.main"])
+_context.set_forkserver_preload(
+    [
+        "vlmtune.workflows.training",
+        "vlmtune.tasks.chat.task",
+        "vlmtune.cli.main",
+        "transformers.models.idefics3.modeling_idefics3",
+        "transformers.models.idefics3.processing_idefics3",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
 
 
 def _main(arguments, log, environment, largest_file):

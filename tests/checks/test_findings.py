@@ -15,6 +15,8 @@ from tests.families import compare, templates
 from tests.families.rows import IMAGE_ROWS, MIXED_ROWS, TEXT_ROWS, VIDEO_ROWS, row, write_rows
 from tests.families.tiny import tiny_model
 from tests.processes import flags
+from vlmtune.checks.inspection import Inspection
+from vlmtune.tasks.chat.template import ChatTemplate
 
 GOOD = IMAGE_ROWS[:3]
 LONG = "word " * 40
@@ -137,7 +139,8 @@ def test_a_trained_part_that_gets_no_gradient(refused):
 def test_an_operation_with_no_kernel_for_the_dtype(refused):
     def pool(module, inputs):
         if isinstance(module, torch.nn.Conv2d):
-            torch.nn.functional.avg_pool3d(inputs[0], 1)
+            with torch.autocast("cpu", enabled=False):
+                torch.nn.functional.avg_pool3d(inputs[0], 1)
 
     with register_module_forward_pre_hook(pool):
         found, errors = refused(GOOD, dtype="bfloat16", device="cpu")
@@ -200,3 +203,25 @@ def test_the_trial_step_leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.setattr("vlmtune.checks.inspection.try_step", lambda *arguments: ([], None))
     untried = compare.train("llava", data, tmp_path / "untried", **settings)
     torch.testing.assert_close(compare.saved_tensors(tried), compare.saved_tensors(untried), rtol=0, atol=0)
+
+
+def test_a_second_check_recalls_encoded_rows_and_sees_any_change(tmp_path, monkeypatch):
+    def encoded(rows, **settings):
+        inspection = Inspection(
+            vlmtune.Settings(
+                model_id=tiny_model("llava_onevision"), data_path=write_rows(tmp_path, rows), **settings
+            )
+        )
+        assert inspection.check_rows()
+        strands = [strand for example in inspection.training for strand in example.strands]
+        return [(s.ids().tolist(), s.labels(s.ids()).tolist(), [m.key for m in s.media]) for s in strands]
+
+    rows = [*MIXED_ROWS, *VIDEO_ROWS] * 50
+    first = encoded(rows)
+    with monkeypatch.context() as patch:
+        patch.delattr(ChatTemplate, "transcripts")
+        assert encoded(rows) == first
+    assert encoded([*rows[:-1], TEXT_ROWS[0]])[-1] == first[MIXED_ROWS.index(TEXT_ROWS[0])]
+    assert encoded(rows, num_frames=2)[-1] != first[-1]
+    (tmp_path / "t.jinja").write_text(templates.VICUNA)
+    assert encoded(rows, chat_template=tmp_path / "t.jinja")[0] != first[0]

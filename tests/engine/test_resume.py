@@ -132,7 +132,7 @@ def test_a_folder_with_a_run_is_replaced_only_when_asked(tmp_path):
     (run / "notes.txt").write_text("mine")
     with pytest.raises(vlmtune.InputError, match="already holds a run"):
         compare.train("idefics3", data, run, max_steps=1)
-    with pytest.raises(vlmtune.InputError, match="missing.json"):
+    with pytest.raises(vlmtune.InputError, match=r"missing\.json"):
         compare.train("idefics3", tmp_path / "missing.json", run, overwrite_output_dir=True)
     with pytest.raises(vlmtune.InputError, match="own lora_weight_path"):
         compare.train("idefics3", data, run, lora_weight_path=run / "checkpoint-3", overwrite_output_dir=True)

@@ -39,16 +39,22 @@ def stock(run, q_lora, adapter=True):
     return model
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("q_lora", [False, True])
-@pytest.mark.parametrize("modes", list(itertools.product(MODES, repeat=3)), ids="-".join)
+def combinations():
+    """By default each way of tuning runs with one of the four other choices, in turn."""
+    for index, modes in enumerate(itertools.product(MODES, repeat=3)):
+        for other, choices in enumerate(itertools.product([False, True], repeat=2)):
+            marks = [] if other == index % 4 else [pytest.mark.exhaustive]
+            yield pytest.param(modes, *choices, marks=marks, id="-".join(map(str, (*modes, *choices))))
+
+
+@pytest.mark.parametrize(("modes", "q_lora", "checkpointing"), list(combinations()))
 def test_each_trained_part_gets_a_gradient_and_is_saved(modes, q_lora, checkpointing, tmp_path):
     tuning = dict(zip(PATHS, modes, strict=True))
     data = write_rows(tmp_path, ROWS)
     settings = {f"{part}_tuning": mode for part, mode in tuning.items()} | compare.ONE_PLAIN_STEP
     settings |= {"q_lora": q_lora, "gradient_checkpointing": checkpointing, "learning_rate": 0.05}
     if set(modes) == {"frozen"} or (q_lora and tuning["language"] == "full"):
-        with pytest.raises(vlmtune.InputError, match="Every part is frozen|4-bit language model cannot"):
+        with pytest.raises(vlmtune.InputError, match=r"Every part is frozen|4-bit language model cannot"):
             compare.train("llava", data, tmp_path / "run", **settings)
         return
     run = compare.train("llava", data, tmp_path / "run", eval_data_path=data, max_new_tokens=1, **settings)

@@ -18,6 +18,7 @@ from vlmtune.tasks.chat.task import ChatTask
 from vlmtune.tuning.loading import empty_model
 from vlmtune.tuning.parts import refuse_impossible_tuning
 from vlmtune.tuning.quantization import quantized_layers
+from vlmtune.tuning.sharding import shards_weights, steady_blocks
 from vlmtune.tuning.tuned_model import make_trainable, weight_dtype
 
 # Four bits, and their share of the scales.
@@ -50,7 +51,10 @@ def estimate_peak(task: ChatTask, examples: Sequence[Example], device: str, memo
         STATE_BYTES_A_WEIGHT[settings.optim] * (not settings.offload_optimizer) + 4 * bool(settings.ema_decay)
     )
     ranks = settings.nproc if settings.parallel in ("fsdp", "zero2", "zero3") else 1
-    weights /= 1 if settings.parallel == "zero2" else ranks
+    if shards_weights(settings):
+        in_blocks = {weight for block in steady_blocks(model, task.family) for weight in block.parameters()}
+        whole = sum(w.nbytes for w in model.parameters() if w not in in_blocks and not w.requires_grad)
+        weights = whole + (weights - whole) / ranks
 
     lengths = [example.tokens for example in examples]
     task.budget = PassBudget(task, task.family, lengths, task.fast, (device, memory - weights))

@@ -56,7 +56,7 @@ def what_trains(task: Task) -> dict[str, str]:
     descriptions = {}
     for part in PARTS:
         weights = [weight for name, weight in task.model.named_parameters() if task.part_of(name) == part]
-        if count := sum(weight.numel() for weight in weights if weight.requires_grad):
+        if count := sum(getattr(w, "ds_numel", w.numel()) for w in weights if w.requires_grad):
             how = {"lora": "LoRA", "full": "full tuning"}[tuning_of(task.settings, part)]
             rate = learning_rate_of(task.settings, part)
             descriptions[PART_NAMES[part]] = f"{how}, {count:,} trained weights, learning rate {rate:g}"

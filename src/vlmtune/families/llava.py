@@ -1,8 +1,9 @@
 """The LLaVA line, and InternVL, which is built the same way."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from vlmtune.families.spec import Family, Kind
+from vlmtune.families.spec import Family, Kind, Tensors
 
 PARTS: dict[str, Any] = {"tower": ("model.vision_tower",), "projector": ("model.multi_modal_projector",)}
 
@@ -15,6 +16,9 @@ class Llava(Family):
 
 
 class OneVision(Family):
+    def pictures_interact(self, layouts: Sequence[Tensors]) -> bool:
+        return True
+
     def process(self, processor: Any, kind: Kind, alone: bool, **medium: Any) -> dict[str, Any]:
         if alone:
             return super().process(processor, kind, alone, **medium)
@@ -40,6 +44,6 @@ FAMILIES = (
     Llava("LLaVA-1.5, LLaVA-Interleave", ("llava",), fixed_image_tokens=True, **PARTS),
     Family("LLaVA-NeXT", ("llava_next",), **PARTS),
     Family("LLaVA-NeXT-Video", ("llava_next_video",), ("image", "video"), **PARTS),
-    OneVision("LLaVA-OneVision", ("llava_onevision",), ("image", "video"), images_interact=True, **PARTS),
+    OneVision("LLaVA-OneVision", ("llava_onevision",), ("image", "video"), **PARTS),
     InternVL("InternVL", ("internvl",), ("image", "video"), **PARTS),
 )

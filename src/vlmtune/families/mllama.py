@@ -47,6 +47,7 @@ FAMILIES = (
         projector=("model.multi_modal_projector",),
         # Text before the first picture attends to every picture in the pass, so rows go one at a time.
         speedups=Speedups(packing=False, prefix_sharing=False),
+        pads_alone=True,
         generates_from_features=False,
     ),
 )

@@ -19,10 +19,21 @@ class Phi4(Family):
     def placeholder_ids(self, config: Any, processor: Any) -> dict[Kind, int]:
         return {"image": config.vision_config.image_token_id}
 
+    def pictures_interact(self, layouts: Sequence[Tensors]) -> bool:
+        # transformers masks the tower's attention otherwise once any picture of a call has padding.
+        return any(layout["is_padded"] for layout in layouts)
+
     def process(self, processor: Any, kind: Kind, alone: bool, **medium: Any) -> dict[str, Any]:
         inputs = super().process(processor, kind, alone, **medium)
+        ids, pixels, mask = inputs["input_ids"], inputs["image_pixel_values"], inputs["image_attention_mask"]
+        if not alone:  # one more tile, which is masked and never read
+            spare = mask[:, :1].clone()
+            spare[..., -1] = 0
+            inputs["image_pixel_values"] = torch.cat([pixels, pixels[:, :1]], 1)
+            inputs["image_attention_mask"] = torch.cat([mask, spare], 1)
         return inputs | {
-            "placeholders": inputs["input_ids"][inputs["input_ids"] == processor.image_token_id][None]
+            "placeholders": ids[ids == processor.image_token_id][None],
+            "is_padded": ~mask.bool().all(),
         }
 
     def encode(self, model: Any, inputs: Tensors) -> Tensors:
@@ -49,6 +60,7 @@ FAMILIES = (
         tower=(f"{IMAGE_EMBED}.img_processor",),
         projector=(f"{IMAGE_EMBED}.img_projection_up", f"{IMAGE_EMBED}.img_projection_down"),
         unused=("model.embed_tokens_extend",),
+        pads_alone=True,
         generates_from_features=False,
     ),
 )

@@ -48,8 +48,8 @@ class Family:
     real_weights_verified: bool = False
     # Every picture becomes the same tokens, whatever its size.
     fixed_image_tokens: bool = False
-    # A picture is processed differently when its row has others.
-    images_interact: bool = False
+    # In a padded batch one row's pictures would change another's, so there such rows go alone.
+    pads_alone: bool = False
     # The model swaps its placeholder ids for valid ones before it looks them up.
     placeholders_outside_table: bool = False
     # `generate` accepts what `feature_arguments` returns.
@@ -96,6 +96,10 @@ class Family:
         """Rows of different kinds never share a pass: longrope takes its factors from the longest row there."""
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         return int(rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"])
+
+    def pictures_interact(self, layouts: Sequence[Tensors]) -> bool:
+        """Whether the several pictures of one row are processed otherwise than each would be alone."""
+        return False
 
     def process(self, processor: Any, kind: Kind, alone: bool, **medium: Any) -> dict[str, Any]:
         """The processor's output for one medium, with its expansion under `text_replacement_offsets`."""

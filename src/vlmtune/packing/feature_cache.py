@@ -36,9 +36,9 @@ def fingerprint(weights: Iterable[tuple[str, torch.Tensor]], *facts: object) -> 
 class FeatureCache:
     """Entries of one tower, named by `tower`'s fingerprint. Safe across threads and processes."""
 
-    def __init__(self, tower: str, disk_bytes: int) -> None:
+    def __init__(self, tower: str, disk_bytes: int, folder: str = "features") -> None:
         self.tower, self.disk_bytes = tower, disk_bytes
-        self.folder = cache_folder("features")
+        self.folder = cache_folder(folder)
         self.memory: OrderedDict[str, Tensors] = OrderedDict()
         self.memory_bytes = 0
         self.lock = threading.Lock()

@@ -1,6 +1,7 @@
 """run.yaml: settings in and out."""
 
 import os
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,7 @@ def run_file_text(settings: Settings) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
+@cache
 def _versions() -> dict[str, str]:
     versions = {}
     for library in LIBRARIES:

@@ -11,6 +11,7 @@ from vlmtune.families.spec import Family
 from vlmtune.findings import Finding, InputError
 from vlmtune.settings.schema import PARTS, Settings, tuning_of
 from vlmtune.tuning.bnb import import_bitsandbytes_offline
+from vlmtune.tuning.lean_lora import use_lean_lora
 
 PART_NAMES = {"vision": "vision tower", "projector": "projector", "language": "language model"}
 
@@ -119,6 +120,10 @@ def choose_trained(model: Any, family: Family, settings: Settings) -> None:
         if trains:
             parameter.data = parameter.data.float()
         parameter.requires_grad_(trains)
+
+    # ZeRO-3 gathers a weight only when its own module is called.
+    if settings.fast and settings.parallel != "zero3" and not settings.deepspeed:
+        use_lean_lora(model)
 
     embeddings = model.get_input_embeddings()
     if model.base_model.dtype != embeddings.weight.dtype:

@@ -107,6 +107,10 @@ def predict(
 @quiet_libraries()
 def load_model(source: str, dtype: torch.dtype | str, device: torch.device | str) -> Any:
     settings = open_run(source, {}).tuned
+    if settings.task == "grounding":  # its checkpoints may be bare files, which only the task opens
+        task = task_class(settings)(settings.model_copy(update={"device": "cpu"}))
+        task.load(training=False)
+        return task.model.to(device, None if dtype == "auto" else dtype)
     weights = model_source(settings)
     model = load_weights(
         weights, load_config(weights, settings.config_overrides), torch.device(device), dtype

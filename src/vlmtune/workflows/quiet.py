@@ -22,6 +22,10 @@ LOGGERS = (
 )
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     levels = {name: logging.getLogger(name).level for name in LOGGERS}
@@ -29,6 +33,8 @@ def quiet_libraries() -> Iterator[None]:
     for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
     transformers_logging.disable_progress_bar()
+    # DeepSpeed sets its own level when it is imported, and writes to standard output.
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -36,6 +42,7 @@ def quiet_libraries() -> Iterator[None]:
                 enable_progress_bars()  # a download of many gigabytes is worth seeing
             yield
     finally:
+        logging.getLogger("DeepSpeed").removeFilter(_is_error)
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
         if had_bars:

@@ -201,6 +201,6 @@ def padding_groups(strands: Sequence[Strand], size: int, family: Family) -> list
     """Which strands the stock processor can take together: a video goes alone, and text apart from pictures."""
     alike: dict[object, list[int]] = {}
     for index, strand in enumerate(strands):
-        pictures = bool(strand.media) if family.speedups.packing else len(strand.media)
-        alike.setdefault(("video", index) if strand.sample.videos else pictures, []).append(index)
+        alone = strand.sample.videos or (strand.media and family.pads_alone)
+        alike.setdefault(("alone", index) if alone else bool(strand.media), []).append(index)
     return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]

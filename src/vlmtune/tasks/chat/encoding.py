@@ -18,6 +18,7 @@ from vlmtune.media.sources import MediaSource, VideoSource
 from vlmtune.media.survey import MediaInfo
 from vlmtune.settings.schema import Settings
 from vlmtune.tasks.chat.media_inputs import MediaInputs
+from vlmtune.tasks.chat.strand_cache import Chunk, StrandCache
 from vlmtune.tasks.chat.strands import Answer, ChatExample, Medium, Strand
 from vlmtune.tasks.chat.template import OWN_TEMPLATE, ChatTemplate, RowProblem, Transcript
 
@@ -42,6 +43,7 @@ class Encoder:
     ) -> None:
         self.template, self.inputs, self.family, self.settings = template, inputs, family, settings
         self.tokenizer = template.tokenizer
+        self.cache = StrandCache(template, whole_loss=not settings.mask_question_tokens)
         if not self.tokenizer.is_fast:
             fix = "Use a copy of the model that has a tokenizer.json."
             raise InputError(
@@ -65,37 +67,41 @@ class Encoder:
         self, samples: Sequence[Sample], surveyed: Surveyed
     ) -> tuple[list[ChatExample], list[Finding]]:
         findings: list[Finding] = []
-        rows: list[tuple[Sample, list[_Expanded]]] = []
+        chunk = []
         for sample in samples:
             problems = self._problems(sample, surveyed)
             findings += problems
             try:
                 if not problems:
-                    media = self._media(sample, surveyed)
-                    rows.append(
-                        (
-                            sample,
-                            [self._expand(t, sample, media) for t in self.template.transcripts(sample.turns)],
-                        )
-                    )
+                    chunk.append((sample, self._media(sample, surveyed)))
             except RowProblem as problem:
                 findings.append(sample.finding(*problem.args))
 
-        encodings = iter(self._tokenize([part.text for _, parts in rows for part in parts]))
         examples = []
-        for sample, parts in rows:
-            strands = [self._strand(sample, part, next(encodings)) for part in parts]
-            strands, problems = self._cut(sample, strands)
+        for whole in self.cache.recall(chunk) or self._encode_afresh(chunk, findings):
+            sample = whole[0].sample
+            strands, problems = self._cut(sample, whole)
             findings += problems
             if strands:
                 digests = tuple(medium.info.digest for medium in strands[-1].media)
-                identity = xxhash.xxh3_64_intdigest(
-                    strands[-1].compact.tobytes() + " ".join(digests).encode()
-                )
-                examples.append(
-                    ChatExample(sample, sum(s.length for s in strands), digests, identity, tuple(strands))
-                )
+                content = "\0".join([*(turn.text for turn in sample.turns), *digests])
+                tokens, identity = sum(s.length for s in strands), xxhash.xxh3_64_intdigest(content.encode())
+                examples.append(ChatExample(sample, tokens, digests, identity, tuple(strands)))
         return examples, findings
+
+    def _encode_afresh(self, chunk: Chunk, findings: list[Finding]) -> list[list[Strand]]:
+        rows = []
+        for sample, media in chunk:
+            try:
+                transcripts = self.template.transcripts(sample.turns)
+                rows.append((sample, [self._expand(each, sample, media) for each in transcripts]))
+            except RowProblem as problem:
+                findings.append(sample.finding(*problem.args))
+        encodings = iter(self._tokenize([part.text for _, parts in rows for part in parts]))
+        encoded = [[self._strand(sample, part, next(encodings)) for part in parts] for sample, parts in rows]
+        if len(encoded) == len(chunk):
+            self.cache.keep(chunk, encoded)
+        return encoded
 
     def prompt(self, sample: Sample, turns: int, media: Sequence[Medium]) -> Strand:
         """The generation prompt after the sample's first `turns` turns."""
@@ -141,14 +147,19 @@ class Encoder:
         media = []
         for source in sample.media:
             kind: Kind = "image" if len(media) < len(sample.images) else "video"
-            alone = not (self.family.images_interact and kind == "image" and len(sample.images) > 1)
             info = surveyed[source]
             assert isinstance(info, MediaInfo)
             if isinstance(source, VideoSource):
                 # Processors work out the rate of sampling from this count, so it must cover just the clip.
                 seconds = min(source.end or info.duration, info.duration) - (source.start or 0)
                 info = replace(info, total_frames=max(len(info.indices), round(seconds * info.fps)))
-            media.append(Medium(source, info, kind, alone, self.inputs.expansion(kind, info, alone)))
+            media.append(Medium(source, info, kind, True, self.inputs.expansion(kind, info, True)))
+        pictures = media[: len(sample.images)]
+        if len(pictures) > 1 and self.family.pictures_interact([each.expansion.layout for each in pictures]):
+            media[: len(pictures)] = [
+                replace(each, alone=False, expansion=self.inputs.expansion("image", each.info, False))
+                for each in pictures
+            ]
         return media
 
     def _expand(self, transcript: Transcript, sample: Sample, media: Sequence[Medium]) -> _Expanded:

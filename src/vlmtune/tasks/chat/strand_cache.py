@@ -1,0 +1,79 @@
+"""Encoded rows on disk, so that a second check of a large data set does not tokenize it again."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.metadata import version
+
+import numpy as np
+import torch
+import xxhash
+
+from vlmtune.data.sample import Sample
+from vlmtune.packing.feature_cache import FeatureCache, fingerprint
+from vlmtune.tasks.chat.strands import Answer, Medium, Strand
+from vlmtune.tasks.chat.template import PROBE, ChatTemplate
+
+DISK_BYTES = 4 * 2**30
+# Fewer rows are encoded sooner than the tokenizer's fingerprint is taken.
+FEWEST_ROWS = 500
+
+Chunk = Sequence[tuple[Sample, Sequence[Medium]]]
+
+
+class StrandCache:
+    def __init__(self, template: ChatTemplate, whole_loss: bool) -> None:
+        self.template, self.whole_loss = template, whole_loss
+
+    @cached_property
+    def store(self) -> FeatureCache:
+        template = self.template
+        # Some templates write today's date, which the rendered probe then holds too.
+        facts = (template.processor.chat_template, template.render(PROBE), type(template.processor).__name__)
+        tokens = (template.tokenizer.backend_tokenizer.to_str(), template.tokenizer.special_tokens_map)
+        versions = [version(library) for library in ("vlmtune", "transformers")]
+        return FeatureCache(fingerprint([], facts, tokens, versions), DISK_BYTES, "tokens")
+
+    def _key(self, chunk: Chunk) -> str:
+        digest = xxhash.xxh3_128()
+        for sample, media in chunk:
+            expansions = [(medium.kind, medium.expansion.text, medium.expansion.runs) for medium in media]
+            digest.update(repr(([(turn.role, turn.text) for turn in sample.turns], expansions)).encode())
+        return digest.hexdigest()
+
+    def recall(self, chunk: Chunk) -> list[list[Strand]] | None:
+        stored = self.store.get(self._key(chunk)) if len(chunk) >= FEWEST_ROWS else None
+        if not stored:
+            return None
+        ids, rows = stored["ids"].numpy(), json.loads(stored["rows"].numpy().tobytes())
+        return [
+            [
+                Strand(
+                    sample,
+                    turns,
+                    ids[start:stop],
+                    tuple(media[index] for index in order),
+                    tuple(Answer(*answer) for answer in answers),
+                    length,
+                    self.whole_loss,
+                )
+                for turns, start, stop, order, answers, length in strands
+            ]
+            for (sample, media), strands in zip(chunk, rows, strict=True)
+        ]
+
+    def keep(self, chunk: Chunk, encoded: Sequence[Sequence[Strand]]) -> None:
+        if len(chunk) < FEWEST_ROWS:
+            return
+        rows: list[list[object]] = []
+        stop = 0
+        for (_, media), strands in zip(chunk, encoded, strict=True):
+            places = {id(medium): index for index, medium in enumerate(media)}
+            rows.append([])
+            for strand in strands:
+                start, stop = stop, stop + len(strand.compact)
+                order = [places[id(medium)] for medium in strand.media]
+                rows[-1].append((strand.turns, start, stop, order, strand.answers, strand.length))
+        ids = np.concatenate([strand.compact for strands in encoded for strand in strands])
+        text = torch.frombuffer(bytearray(json.dumps(rows).encode()), dtype=torch.uint8)
+        self.store.put(self._key(chunk), {"ids": torch.from_numpy(ids), "rows": text})
