@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vlmtune.engine.parallel.choice import with_engine
 from vlmtune.engine.parallel.launch import launch, must_launch
 from vlmtune.results import CheckResult, EvalResult, TrainResult
 from vlmtune.settings.run_file import SettingsSource, gather_settings
@@ -23,8 +22,11 @@ def train(settings: SettingsSource = None, /, **overrides: Any) -> TrainResult:
     Raises `InputError` if nothing was started, and `RunError` if the run failed or was stopped.
     """
     gathered = gather_settings(settings, overrides)
+    if settings is None and "data_path" in overrides and "nproc" not in overrides:
+        # A whole command says how many ranks it wants, even if it resumes a run that had more.
+        gathered = gathered.model_copy(update={"nproc": 1})
     if must_launch(gathered):
-        fields = launch("train", with_engine(gathered))
+        fields = launch("train", gathered)
         return TrainResult(**fields | {"output_dir": Path(fields["output_dir"])})
     from vlmtune.workflows import training
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+import vlmtune
 from vlmtune.engine.backend import Backend
 from vlmtune.engine.loop import Loop
 
@@ -36,10 +37,16 @@ def _values_here(weight):
 def count_state(file):
     """Write down how many values this rank holds when its last step begins."""
 
+    text_only = []
+
     def count(loop, feed, step):
+        own = loop.backend.own_rows(step.examples)
+        if own and not any(row.media for row in own) and any(row.media for row in step.examples):
+            text_only.append(step.number)
         moments = loop.backend.optimizer.state.values()
         blocks = [weight for name, weight in loop.task.model.named_parameters() if "layers." in name]
         counts = {
+            "text_only_steps": text_only,
             "moments": sum(each["exp_avg"].numel() for each in moments if "exp_avg" in each),
             "language_blocks": sum(
                 _values_here(weight)
@@ -91,6 +98,11 @@ def stuck_in_step(rank, number):
             time.sleep(600)
 
     _before(Backend, "accumulate", stick)
+
+
+def train_first(runs):
+    for settings in runs:
+        vlmtune.train(**settings)
 
 
 def short_patience(beats, seconds):

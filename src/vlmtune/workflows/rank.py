@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from rich.console import Console
 
+from vlmtune.console import console
 from vlmtune.engine.parallel.launch import JOB, Echo, launcher_folder, send_outcome
 from vlmtune.findings import InputError, RunError
 from vlmtune.settings.schema import Settings
@@ -16,6 +17,7 @@ def main() -> int:
     folder = launcher_folder()
     assert folder is not None
     job = json.loads((folder / JOB).read_text())
+    console.quiet = os.environ["RANK"] != "0"
     settings = Settings(**job["settings"])
     try:
         if job["workflow"] == "train":

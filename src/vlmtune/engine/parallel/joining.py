@@ -1,5 +1,6 @@
 """Joining the other ranks for the length of a run, as torchrun's environment variables describe them."""
 
+import atexit
 import os
 import time
 import traceback
@@ -37,17 +38,20 @@ def joined(settings: Settings) -> Iterator[World]:
     except (Exception, KeyboardInterrupt) as error:
         if not watch:
             raise
-        raise _agreed_failure(watch, error) from error.__cause__
+        failure = _agreed_failure(watch, error)
+        if is_ours:
+            _leave_the_group()  # which wakes the ranks that are waiting for this one
+        raise failure from error.__cause__
     finally:
         console.quiet = was_quiet
-        if is_ours:
-            dist.destroy_process_group()
         if watch:
             watch.stop()
 
 
 def _connect(settings: Settings, start_group: bool) -> tuple[dist.Store, World]:
     device, timeout = find_device(settings), timedelta(seconds=settings.ddp_timeout)
+    if device.type == "mps":
+        raise InputError(Finding("engine-cannot", "No engine runs on mps.", "Drop nproc and parallel."))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     ranks = started_ranks() or 1
@@ -64,9 +68,11 @@ def _connect(settings: Settings, start_group: bool) -> tuple[dist.Store, World]:
         # torchrun's store outlives the ranks that it restarts, and a script may train twice.
         prefix = f"vlmtune {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)} {next(_runs)}"
         if start_group:
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            backend = "nccl" if device.type == "cuda" else "gloo"
             shared = dist.PrefixStore(prefix, store)
             dist.init_process_group(backend, store=shared, rank=rank, world_size=ranks, timeout=timeout)
+            # It outlasts the run, because DeepSpeed remembers it for the next one in this process.
+            atexit.register(_leave_the_group)
         world = Ranks(dist.new_group(backend="gloo", timeout=timeout))
         # A connection of its own, since one that waits for a key holds up all else.
         return dist.PrefixStore(prefix, store.clone()), world
@@ -74,6 +80,11 @@ def _connect(settings: Settings, start_group: bool) -> tuple[dist.Store, World]:
         message = f"Rank {rank} of {ranks} could not join the others: {str(error).splitlines()[0]}"
         fix = "Start all ranks with --nproc or torchrun, and give every machine the same address and port."
         raise InputError(Finding("ranks-unreachable", message, fix)) from None
+
+
+def _leave_the_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _agreed_failure(watch: Watch, error: BaseException) -> BaseException:

@@ -78,6 +78,8 @@ def launch(workflow: str, settings: Settings, **options: Any) -> dict[str, Any]:
                 process.wait()
         if not (folder / OUTCOME).exists():
             code = ranks[first].returncode
+            if code in (-signal.SIGINT, -signal.SIGTERM):
+                raise RunError("Interrupted.")
             how = (
                 f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
             )

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from vlmtune.engine.parallel.launch import leave_last_words
+from vlmtune.engine.parallel.launch import launcher_folder, leave_last_words
 from vlmtune.engine.parallel.world import World
 
 BEAT_SECONDS = 0.5
@@ -19,6 +19,7 @@ BEAT_SECONDS = 0.5
 SILENT_BEATS = 50
 ROLL_CALL_SECONDS = 3
 SECONDS_TO_LEAVE = 8
+LONGEST_MESSAGE = 100_000
 ADVICE = "Every checkpoint in the run folder is whole: continue with --resume."
 
 
@@ -40,7 +41,7 @@ class Watch:
         with self.lock:
             if self.message:
                 return
-            entry = f"{code} {self.world.rank} {message}".encode(errors="backslashreplace")
+            entry = f"{code} {self.world.rank} {message[:LONGEST_MESSAGE]}".encode(errors="backslashreplace")
             try:
                 self._adopt(self.store.compare_set("failure", "", entry))  # type: ignore[arg-type]
             except RuntimeError:  # the store went down with rank 0, so each machine needs its own report
@@ -92,7 +93,7 @@ class Watch:
             last = count
             if silence > SILENT_BEATS:
                 self.claim(self._death(neighbour))
-            if self.parent != 1 and os.getppid() != self.parent:
+            if launcher_folder() and os.getppid() != self.parent:
                 self.claim(f"The process that started the ranks is gone. {ADVICE}")
         if not self.stopped.wait(SECONDS_TO_LEAVE):
             if self.is_mine:
