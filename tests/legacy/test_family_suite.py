@@ -87,6 +87,12 @@ def test_loss_and_gradients_equal_a_plain_loop(name, changes, tmp_path, capsys):
     work = json.loads((run / "summary.json").read_text())["work"]
     assert work["tokens_computed"] < 0.95 * work["tokens"]
     assert name == "mpt" or work["tower_runs"] < work["media"]
+    if name == "phi3v":
+        processor = load_processor(folder)
+        lengths = [
+            oracle.stock_inputs(processor, each, tmp_path)["input_ids"].shape[1] for each in ROWS[name]
+        ]
+        assert min(lengths) < changes["original_max_position_embeddings"] < max(lengths)
 
 
 @pytest.mark.parametrize("name", sampled(["phi3v", "mplug-owl", "qwen-vl"], "mplug-owl"))
