@@ -173,6 +173,10 @@ def test_old_ddp_rewrites_a_buffer_between_two_forwards(tmp_path):
 def test_on_old_torch(tmp_path, folder, case):
     if re.search(r"from (transformers|peft) ", (folder / case["file"]).read_text()):
         pytest.skip("needs more than torch")
+    if case["file"] == "half_adam.py":
+        pytest.skip("old torch has no float16 Adam on the CPU, and fails for that")
+    if case["file"] == "own_count_check.py":
+        pytest.skip("old torch does not show a subscript of one slice to function modes")
     done = run("--json", tmp_path / "out.jsonl", "--python", OLD_PYTHON, folder / case["file"])
     [report] = reports(tmp_path / "out.jsonl")
     assert report["kind"] == case["kind"], done.stderr

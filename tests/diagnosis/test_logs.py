@@ -104,6 +104,11 @@ ERRORS = [
         "out-of-memory",
         "2.00 GiB. The device has 23.64 GiB. Live tensors held 20.5 GiB",
     ),
+    (
+        "Assertion `srcIndex < srcSelectDimSize` failed.\nRuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+        "index-range",
+        "resize_token_embeddings",
+    ),
     ("FileNotFoundError: [Errno 2] No such file or directory: 'data.json'", "unknown", "data.json"),
 ]
 

@@ -17,11 +17,17 @@ SLOW = {
 SLOW |= {"healthy_lora_trainer.py", "reloaded_adapter.py", "rewrapped_loss.py", "unmarked_image/train.py"}
 
 
+def is_slow(folder, case):
+    """The default run samples the cases that need several ranks."""
+    more_ranks = case["ranks"] > 1 and folder.name != "basic" and case["file"] != "uneven_shards.py"
+    return more_ranks or case["file"] in SLOW
+
+
 def cases(healthy, marked=True):
     for answers in sorted(FAILURES.glob("*/cases.json")):
         for case in json.loads(answers.read_text()):
             if (case["kind"] == "healthy") == healthy:
-                marks = [pytest.mark.exhaustive] if marked and case["file"] in SLOW else []
+                marks = [pytest.mark.exhaustive] if marked and is_slow(answers.parent, case) else []
                 yield pytest.param(
                     answers.parent, case, id=f"{answers.parent.name}/{case['file']}", marks=marks
                 )
@@ -35,7 +41,7 @@ def last_error(stderr):
     return re.findall(r"^[\w.]*Error\b.{0,40}", stderr, flags=re.MULTILINE)[-1:]
 
 
-@pytest.mark.parametrize(("folder", "case"), cases(healthy=False))
+@pytest.mark.parametrize(("folder", "case"), list(cases(healthy=False)))
 def test_names_the_kind_and_the_culprit(forker, folder, case):
     outcome = forker.run(folder / case["file"], case["ranks"])
     assert not outcome.faults
@@ -50,7 +56,7 @@ def test_names_the_kind_and_the_culprit(forker, folder, case):
         assert report["rank"] in ((None,) if case["ranks"] == 1 else (0, 1))
 
 
-@pytest.mark.parametrize(("folder", "case"), cases(healthy=True))
+@pytest.mark.parametrize(("folder", "case"), list(cases(healthy=True)))
 def test_leaves_a_healthy_script_as_it_is(forker, folder, case):
     watched = forker.run(folder / case["file"], case["ranks"])
     bare = forker.run(folder / case["file"], case["ranks"], doctor=False)

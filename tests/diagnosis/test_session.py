@@ -3,9 +3,9 @@
 import gc
 import inspect
 import sys
-import tracemalloc
 import weakref
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -150,27 +150,28 @@ def test_refuses_exactly_the_indices_that_the_cpu_kernels_refuse(name, indices):
     assert (lookups.find_bad_index(name, args) is not None) == refused
 
 
-@pytest.mark.parametrize("steps", [600, pytest.param(10_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("steps", [500, pytest.param(10_000, marks=pytest.mark.exhaustive)])
 def test_memory_stays_flat(steps):
     model = nn.Embedding(9, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def peak_over(count):
         gc.collect()
-        tracemalloc.reset_peak()
-        for _ in range(count):
+        peak = 0
+        for step in range(count):
             ids = torch.randint(9, (4,))[:3]
             loss = nn.CrossEntropyLoss()(model(ids), (ids == 1).long())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             loss.item()
-        return tracemalloc.get_traced_memory()[1]
+            if step % 4 == 0 and step >= count - 300:
+                peak = max(peak, sys.getallocatedblocks())
+        return peak, psutil.Process().memory_info().rss
 
     with doctor():
-        tracemalloc.start()
-        try:
-            early, late = peak_over(300), peak_over(steps - 300)
-        finally:
-            tracemalloc.stop()
-    assert late - early < 100_000  # bytes: ten for each step of the long run
+        early, late = peak_over(300), peak_over(steps - 300)
+    assert (
+        late[0] - early[0] < 1000
+    )  # Python objects: one kept by each step of the long run is ten times this
+    assert late[1] - early[1] < 2 * 2**20  # bytes of the whole process

@@ -82,7 +82,7 @@ class Examination:
                 report = self._explain(error)
         except Exception as fault:  # the program's own error must get through
             cause = f"The doctor failed while it examined this run ({messages.one_line(fault)})."
-            report = error and Report("unknown", None, cause, "Start from the traceback.")
+            report = Report("unknown", None, cause, "Start from the traceback.") if error else None
             self.hooks.note_fault(fault)
         finally:
             self.hooks.thread = thread

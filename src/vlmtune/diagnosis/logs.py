@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 import re
 from typing import BinaryIO
 
@@ -11,6 +12,8 @@ from .log_advice import advise
 from .report import Line, Report
 
 _KEPT_BYTES = 2**20  # of each end of a long log
+_LONG_LOG = 100_000  # characters
+_NUMBERS_AND_BARS = re.compile(r"[\d\u2580-\u259f ]+")
 _COLOURS = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\ufffd)\[[0-9;?]*[A-Za-z]")
 _PREFIXES = re.compile(
     r"\[(?:rank|default)\d+\]:|^[ \t]*(?:>[ \t]?)+|^\s*\d+: |^\(\w+ pid=\d+[^)]*\)", re.MULTILINE
@@ -35,25 +38,23 @@ def read(file: BinaryIO) -> str:
     return (head + tail).decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
+def _without_repeats(text: str) -> str:
+    """Progress bars and a kernel's assertions fill most of a long log with one line in many numbers."""
+    runs = itertools.groupby(text.splitlines(), key=lambda row: _NUMBERS_AND_BARS.sub("", row))
+    return "\n".join(next(rows) for _, rows in runs)
+
+
 def _cleaned(text: str) -> str:
+    if len(text) > _LONG_LOG:
+        text = _without_repeats(text)
     text = _COLOURS.sub("", html.unescape(text))
     if text.count("\\n") > text.count("\n"):  # copied out of a JSON string
         text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
     return _BOXES.sub(" ", _PREFIXES.sub("", text.replace("\r", "\n")))
 
 
-def _rejoined(text: str) -> str:
-    """The text as it was before a terminal broke its longest lines in the middle of words."""
-    rows = [row.strip() for row in text.splitlines()]
-    width = max(map(len, rows), default=0)
-    return "".join(row + ("" if len(row) >= width - 1 else " ") for row in rows)
-
-
 def explain(raw: str) -> Report | None:
-    cleaned = _cleaned(raw)
-    text = messages.flatten(cleaned)
-    if not messages.kinds_in(text):
-        text = max(text, messages.flatten(_rejoined(cleaned)), key=lambda t: len(messages.kinds_in(t)))
+    text = messages.flatten(_cleaned(raw))
     kind = _kind(text)
     found = messages.find(kind, text) if kind else None
     error = found or _ERROR.search(text) or (re.search("$", text) if kind else None)
@@ -111,6 +112,13 @@ def _kind(text: str) -> str | None:
         kinds = [kind for kind in kinds if is_raised(kind)] or [
             kind for kind in kinds if kind != "non-finite"
         ]
+    if not kinds:
+        kinds = [kind for kind in messages.kinds_in_broken_text(text) if kind not in messages.kinds_in(text)]
+    # A failed assertion in a kernel is followed by errors of any sort, and only it says what happened.
+    if re.search(r"srcIndex < srcSelectDimSize|>= 0 && \w+ < n_classes", text):
+        return "index-range"
+    if kinds[:1] == ["index-range"] and "device-side assert" in text and "masked_scatter" in text:
+        return "media-mismatch"
     if kinds[:1] == ["index-range"] and re.search(r"input_val >= zero|input\[0\] != 0", text):
         return "non-finite"
     if not kinds and re.search(r"shape mismatch: value tensor|must match the (?:existing )?size", text):

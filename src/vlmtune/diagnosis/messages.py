@@ -61,7 +61,9 @@ _PATTERNS = {
         r"returned nan values|probability tensor contains either|is non-finite, so it cannot be clipped"
         r"|loss scale already at minimum|invalid values:? tensor\([\[ ]*nan|Input contains NaN"
         r"|cannot convert float (?:NaN|infinity) to integer"
-        r"|\b(?:loss|grad_norm|gradient norm)['\"]?(?: is| became| was)?[ :=]+['\"]?(?:tensor\()?-?(?:nan|inf)\b"
+        # An infinite gradient norm alone is a loss scaler's routine overflow.
+        r"|\b(?:loss|grad_norm|gradient norm)['\"]?(?: is| became| was)?[ :=]+['\"]?(?:tensor\()?-?nan\b"
+        r"|\bloss['\"]?(?: is| became| was)?[ :=]+['\"]?(?:tensor\()?-?inf\b"
         r"|\b(?:nan|non-finite) (?:loss|gradient|detected)"
     ),
     "index-range": (
@@ -80,7 +82,6 @@ _PATTERNS = {
         r"|training graph has changed in this iteration"
     ),
 }
-_COMPILED = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _PATTERNS.items()}
 
 NO_KERNEL = re.compile(r"\"?([\w.:]+)\"? not implemented for '(\w+)'")
 SAVED_TENSOR = re.compile(
@@ -98,11 +99,19 @@ def flatten(text: str) -> str:
 
 def kinds_in(text: str) -> list[str]:
     """The kinds whose messages occur in a flattened text, most specific first."""
-    return [kind for kind, pattern in _COMPILED.items() if pattern.search(text)]
+    return [kind for kind in _PATTERNS if find(kind, text)]
+
+
+def kinds_in_broken_text(text: str) -> list[str]:
+    """The same, for a text whose lines a terminal has broken in the middle of words."""
+    unspaced = "".join(text.split())
+    return [
+        kind for kind, words in _PATTERNS.items() if re.search(words.replace(" ", r"\s?"), unspaced, re.I)
+    ]
 
 
 def find(kind: str, text: str) -> re.Match[str] | None:
-    return _COMPILED[kind].search(text)
+    return re.search(_PATTERNS[kind], text, re.IGNORECASE)
 
 
 def media_counts(text: str) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -74,9 +75,16 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def counting_versions() -> Any:
+@contextmanager
+def counting_versions() -> Iterator[None]:
     """Under a mode, the _foreach_ operations stop counting writes, which would hide in-place errors."""
-    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+    key = _C.DispatchKey.ADInplaceOrView
+    was_excluded = _C._dispatch_tls_is_dispatch_key_excluded(key)
+    _C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)
 
 
 class Operator:
@@ -85,7 +93,8 @@ class Operator:
     def __init__(self, func: Any) -> None:
         self.func = func  # which keeps its id taken
         schema = getattr(func, "_schema", None)  # higher-order operators have none
-        self.namespace, _, self.name = schema.name.rpartition("::") if schema else ("", "", func.__name__)
+        full_name: str = schema.name if schema else func.__name__
+        self.namespace, _, self.name = full_name.rpartition("::")
         arguments = schema.arguments if schema else []
         self.written = [
             (position, argument.name)

@@ -34,7 +34,7 @@ def divergence(ranks: Ranks, waited: bool) -> Report | None:
     merely behind counts for nothing."""
     for group in sorted(ranks.counts, key=lambda group: group != ranks.last_group):
         for peer in ranks.peers(group):
-            pairs = []
+            pairs: list[tuple[Call, Call | None]] = []
             for number in ranks.recent_numbers(group):
                 mine, theirs = ranks.call(ranks.rank, group, number), ranks.call(peer, group, number)
                 if mine is None:

@@ -35,8 +35,10 @@ def explain(failure: Failure) -> Report | None:
     watcher = failure.watcher
     record, name = watcher.ledger.get(odd), watcher.modules.name_of(odd)
     place = watcher.workers.origin(record.dtype_from, dtype_name(odd.dtype)) if record else failure.place
+    unseen = record is None or (record.dtype_from.op == "first use" and place is record.dtype_from.place)
+    origin = "is first seen on this line" if unseen else "takes its dtype from this line"
     cause = (
-        f"{name or 'A tensor'} ({describe(odd)}) takes its dtype from this line, and reaches"
+        f"{name or 'A tensor'} ({describe(odd)}) {origin}, and reaches"
         f" {attempt.name if attempt else 'a module'}, which needs {usual}. The operands: {_listed(operands)}."
     )
     fix = f"Make it in {usual} here, or cast it with .to() before it is used."

@@ -12,7 +12,7 @@ from ..evidence import hooks, internals
 from ..evidence.calls import BACKWARDS
 from ..evidence.ledger import tensors_in
 from ..evidence.watcher import Watcher
-from ..places import Place
+from ..places import Event, Place
 
 
 class Attempt(NamedTuple):
@@ -49,6 +49,8 @@ class Failure:
                     self.place, self.in_backward = seen["event"].place, seen["event"].backward
             else:
                 self.call = Attempt(seen["name"], seen["func"], seen["args"], seen["kwargs"])
+        for tensor in self.attempt.tensors if self.attempt else ():
+            watcher.ledger.operand(tensor, Event(self.place, "failure", watcher.clock))
 
     @property
     def attempt(self) -> Attempt | None:

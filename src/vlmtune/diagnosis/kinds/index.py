@@ -20,8 +20,9 @@ def explain(failure: Failure) -> Report | None:
         return None
     watcher, lookup = failure.watcher, bad.lookup
     record = watcher.ledger.get(lookup.indices)
-    made = record and record.origin(of_lowest=bad.value < 0)
-    origin = made and watcher.workers.origin(made, "low" if bad.value < 0 else "high", abs(bad.value))
+    made = record.origin(of_lowest=bad.value < 0) if record else None
+    end = "low" if bad.value < 0 else "high"
+    origin = watcher.workers.origin(made, end, abs(bad.value)) if made else None
     name = None if lookup.table is None else watcher.modules.name_of(lookup.table)
     cause = (
         f"Index {bad.value} reaches {attempt.name}, and {name or 'the table'} has {lookup.size} {lookup.unit}"

@@ -59,7 +59,7 @@ def explain_saved(failure: Failure) -> Report | None:
     if not candidates:
         return None
     record, write = max(candidates, key=lambda candidate: likelihood(*candidate))
-    owners = [p for p in watcher.modules.parameters() if watcher.ledger.get(p) is record]
+    owners: list = [p for p in watcher.modules.parameters() if watcher.ledger.get(p) is record]
     owners += [
         b for m in watcher.modules.alive() for b in m.buffers(False) if watcher.ledger.get(b) is record
     ]
@@ -108,7 +108,7 @@ def explain_leaf(failure: Failure) -> Report | None:
             cause += " Nothing trainable led to that tensor, so requiring its gradient made it a leaf."
             fix = "Call clone() on the tensor before writing into it, or build the result out of place."
         related = [
-            (record and record.became_leaf, "made a leaf here"),
+            (record.became_leaf if record else None, "made a leaf here"),
             (watcher.ledger.made(leaf), "made here"),
         ]
     return blame("inplace-leaf", failure.place, cause, fix, related)

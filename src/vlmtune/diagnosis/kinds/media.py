@@ -105,8 +105,11 @@ def explain(failure: Failure) -> Report | None:
     cause += f" for {features} features." if features is not None else ", which the media do not match."
     pixels = _pixels(failure)
     pixels_made = None if pixels is None else _source_of(failure, pixels)
-    related = [(failure.place, "compared here"), (found.made.place, "the ids are made here")]
-    related.append((pixels_made, "the media are made here"))
+    related = [
+        (failure.place, "compared here"),
+        (found.made.place, "the ids are made here"),
+        (pixels_made, "the media are made here"),
+    ]
 
     def report(place: Place | None, detail: str, fix: str) -> Report:
         return blame("media-mismatch", place, f"{cause} {detail}", fix, related)
@@ -122,7 +125,9 @@ def explain(failure: Failure) -> Report | None:
     ):
         before, after = math.prod(shrink.before), math.prod(shrink.after)
         in_the_data = not shrink.event.place.has(MODULE_CALL) and len(shrink.before) >= 4
-        if features * before == slots * after or (in_the_data and shrink.before[-2:] == shrink.after[-2:]):
+        if (features or 0) * before == slots * after or (
+            in_the_data and shrink.before[-2:] == shrink.after[-2:]
+        ):
             detail = f"This line cut a tensor of shape {list(shrink.before)} to {list(shrink.after)}."
             return report(shrink.event.place, detail, "Keep these features, or write fewer placeholders.")
     if (

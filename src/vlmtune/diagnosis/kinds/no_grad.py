@@ -138,5 +138,5 @@ def _explain_inference_tensor(failure: Failure) -> Report | None:
         " is used in training, where autograd can neither save nor change it."
     )
     fix = "Use torch.no_grad() here, or clone() the tensor after the block."
-    related = [(record and record.made.place, "made here"), (failure.place, "used here")]
+    related = [(record.made.place if record else None, "made here"), (failure.place, "used here")]
     return blame("no-grad-path", place, cause, fix, related)
