@@ -125,6 +125,15 @@ def test_reading_follows_a_file_that_grows_and_is_cut_back(tmp_path):
         assert [point.mean for point in reader.read().curves["loss"].points] == expected
 
 
+def test_a_damaged_line_costs_only_itself(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_text(
+        lines(events([3])) + '{"ste\n\n[]\n' + lines(events([1], 2))
+    )
+    history = MetricsReader(path).read()
+    assert [(point.step, point.mean) for point in history.curves["loss"].points] == [(1, 3), (2, 1)]
+    assert (history.step, history.epoch, history.rows, history.seconds) == (2, 0.2, 16, 1)
+
+
 def test_it_is_rewritten_now_and_then(tmp_path, monkeypatch):
     clock = [100.0]
     monkeypatch.setattr(run_report, "monotonic", lambda: clock[0])

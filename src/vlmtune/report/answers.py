@@ -134,4 +134,4 @@ def true_tube(sample: GroundingSample, predicted: Track | None = None) -> Strip:
         boxes[frame] = [(sample.track.at([frame])[0].tolist(), TRUE_BOX)]
         if predicted and predicted.frames[0] <= frame <= predicted.frames[-1]:
             boxes[frame].append((predicted.at([frame])[0].tolist(), PREDICTED_BOX))
-    return strip(sample.video, boxes, sample.stated and sample.stated.width)
+    return strip(sample.video, boxes, sample.stated.width if sample.stated else None)

@@ -31,16 +31,16 @@ def charts(history: History, first_held_out_loss: float | None) -> list[Chart]:
     held_out = [(point.step, point.mean) for point in curves["eval_loss"].points]
     if first_held_out_loss is not None:
         held_out.insert(0, (0, first_held_out_loss))
-    wanted = (
+    wanted: tuple[tuple[str, Curve, list[tuple[float, float]], bool], ...] = (
         ("Loss", curves["loss"], held_out, True),
         ("Learning rate", curves["learning_rate"], [], False),
         ("Gradient norm", curves["grad_norm"], [], True),
     )
-    return [_chart(*each, max(history.step, 1)) for each in wanted if each[1].points]
+    return [_chart(max(history.step, 1), *each) for each in wanted if each[1].points]
 
 
 def _chart(
-    title: str, curve: Curve, held_out: Sequence[tuple[float, float]], may_be_logarithmic: bool, steps: int
+    steps: int, title: str, curve: Curve, held_out: Sequence[tuple[float, float]], may_be_logarithmic: bool
 ) -> Chart:
     points = curve.points
     values = [value for point in points for value in (point.low, point.high)] + [v for _, v in held_out]

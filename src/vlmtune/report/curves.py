@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 MOST_POINTS = 400
+BYTES_AT_ONCE = 1 << 20
+LARGEST = 1e100
 CURVES = ("loss", "learning_rate", "grad_norm", "eval_loss")
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LARGEST
 
 
 @dataclass(slots=True)
@@ -46,15 +50,18 @@ class Curve:
     steps_a_point: int = 1
     last: float = math.nan
 
-    def add(self, step: float, value: float) -> None:
-        self.last, point = value, Point(1, step, value, value, value)
-        if len(self.points) == MOST_POINTS and self.points[-1].count == self.steps_a_point:
-            self.points = [a.absorb(b) for a, b in zip(self.points[::2], self.points[1::2], strict=True)]
-            self.steps_a_point *= 2
-        if self.points and self.points[-1].count < self.steps_a_point:
-            self.points[-1].absorb(point)
-        else:
-            self.points.append(point)
+    def extend(self, steps: np.ndarray, values: np.ndarray) -> None:
+        start = 0
+        while start < len(values):
+            room = self.steps_a_point - self.points[-1].count if self.points else 0
+            if not room and len(self.points) == MOST_POINTS:
+                self.points = [a.absorb(b) for a, b in zip(self.points[::2], self.points[1::2], strict=True)]
+                self.steps_a_point *= 2
+            taken = slice(start, start + (room or self.steps_a_point))
+            part = values[taken].tolist()
+            point = Point(len(part), float(steps[taken].sum()), sum(part), min(part), max(part))
+            self.points.append(self.points.pop().absorb(point) if room else point)
+            self.last, start = part[-1], taken.stop
 
 
 @dataclass
@@ -65,18 +72,30 @@ class History:
     rows: float = 0.0
     seconds: float = 0.0
 
-    def add(self, event: Any) -> None:
-        if not isinstance(event, dict) or not is_number(step := event.get("step", "")):
-            return
+    def extend(self, events: list[Any]) -> None:
+        events = [event for event in events if isinstance(event, dict)]
+        steps = _column(events, "step")
+
+        def known(name: str) -> tuple[np.ndarray, np.ndarray]:
+            values = _column(events, name)
+            both = (np.abs(steps) < LARGEST) & (np.abs(values) < LARGEST)
+            return steps[both], values[both]
+
         for name, curve in self.curves.items():
-            if is_number(value := event.get(name, "")):
-                curve.add(step, value)
-        self.step = int(step)
-        if is_number(epoch := event.get("epoch", "")):
-            self.epoch = epoch
-        if is_number(event.get("rows")) and is_number(event.get("seconds")):
-            self.rows += event["rows"]
-            self.seconds += event["seconds"]
+            curve.extend(*known(name))
+        self.step = int(np.append(self.step, steps[np.abs(steps) < LARGEST])[-1])
+        self.epoch = float(np.append(self.epoch, known("epoch")[1])[-1])
+        self.rows += float(known("rows")[1].sum())
+        self.seconds += float(known("seconds")[1].sum())
+
+
+def _column(events: list[dict[str, Any]], name: str) -> np.ndarray:
+    """NaN where an event has no such number."""
+    values = [event.get(name) for event in events]
+    try:
+        return np.fromiter(values, float)
+    except (ValueError, TypeError, OverflowError):
+        return np.fromiter((value if is_number(value) else None for value in values), float)
 
 
 class MetricsReader:
@@ -96,11 +115,12 @@ class MetricsReader:
                 if file.read(len(self.last_line)) != self.last_line:
                     self._forget()
                     file.seek(0)
-                for line in file:
-                    if not line.endswith(b"\n"):  # still being written
-                        break
-                    self.position, self.last_line = self.position + len(line), line
-                    self.history.add(parsed(line))
+                # A line with no end is still being written.
+                while lines := [line for line in file.readlines(BYTES_AT_ONCE) if line.endswith(b"\n")]:
+                    events = parsed(b"[" + b",".join(lines) + b"]")
+                    self.history.extend(events or list(map(parsed, lines)))
+                    self.position, self.last_line = self.position + sum(map(len, lines)), lines[-1]
+                    file.seek(self.position)
         except OSError:
             self._forget()
         return self.history

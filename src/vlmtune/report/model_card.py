@@ -44,7 +44,8 @@ def model_card(run: Run) -> str:
     base = str(adapter.get("base_model_name_or_path") or run.model)
     auto_class = _auto_class(saved) if saved else None
 
-    front: dict[str, object] = {"library_name": "peft" if adapter else "transformers"}
+    library = "vlmtune" if not auto_class else "peft" if adapter else "transformers"
+    front: dict[str, object] = {"library_name": library}
     if _HUB_NAME.fullmatch(base) and not Path(base).exists():
         front["base_model"] = base
     if auto_class:
@@ -53,10 +54,11 @@ def model_card(run: Run) -> str:
 
     steps = numbers(run.summary).get("steps", run.history.step)
     rows = f" on data of {run.checked.rows:,} rows" if run.checked else ""
+    length = f"{steps:,} step{'s' * (steps != 1)}{rows}"
     lines = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_plain(run.folder.name)}",
-        f"{_plain(base or 'A model')}, fine-tuned with vlmtune for {steps:,} steps{rows}: {_plain(description(run))}.",
+        f"{_plain(base or 'A model')}, fine-tuned with vlmtune for {length}: {_plain(description(run))}.",
     ]
     if not run.summary:
         lines.append("This run has not finished. `vlmtune train run.yaml --resume` continues it.")

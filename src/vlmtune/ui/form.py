@@ -31,7 +31,7 @@ Values = Mapping[str, Any]
 
 
 def common_fields() -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     with gr.Group():
         for row in COMMON:
             with gr.Row():
@@ -40,7 +40,8 @@ def common_fields() -> dict[str, Any]:
 
 
 def other_fields() -> dict[str, Any]:
-    fields, elsewhere = {}, {*NOT_SHOWN, *(name for row in COMMON for name in row)}
+    fields: dict[str, Any] = {}
+    elsewhere = {*NOT_SHOWN, *(name for row in COMMON for name in row)}
     for section in SECTIONS:
         with gr.Accordion(section.__doc__, open=False):
             fields |= {name: _widget(name) for name in section.model_fields if name not in elsewhere}
