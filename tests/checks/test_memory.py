@@ -97,7 +97,12 @@ def test_a_large_model_is_judged_with_no_weights_and_a_remedy_is_named(tmp_path,
     assert code == 2 and "--language_tuning lora --q_lora True" in output
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+SAMPLED = ("qwen3_vl", "smolvlm", "text")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[] if f in SAMPLED else pytest.mark.exhaustive) for f in FAMILIES]
+)
 def test_every_family_runs_on_fake_weights(family, tmp_path):
     data = write_rows(tmp_path, TEXT_ROWS if family == "text" else MIXED_ROWS[:2])
     result = vlmtune.check(model_id=tiny_model(family), data_path=data, gpu_memory="24GB")

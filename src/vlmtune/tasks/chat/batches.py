@@ -55,6 +55,10 @@ class Collator:
             answers = [range(len(ids))]
         return self.family.two_way_spans(self.model.config, ids, answers)
 
+    def needed(self, strand: Strand) -> int:
+        """Where the model's arithmetic depends on a row's length, the row is run to its end."""
+        return strand.length if self.family.pass_kind(self.model.config, strand.length) else strand.needed
+
     def keys(self, strand: Strand) -> np.ndarray:
         """Equal up to a position in two strands only if the model computes the same there for both."""
         ids = strand.ids()
@@ -67,15 +71,17 @@ class Collator:
         if (spans := self.spans(strand, ids)) is not None:
             for span in np.unique(spans[spans > 0]):
                 keys[spans == span] = _unique_key(keys[spans == span].tobytes())
-        return keys[: strand.needed]
+        return keys[: self.needed(strand)]
 
     def packed(self, strands: Sequence[Strand], repaint: Repaint) -> Batch:
         speedups = self.family.speedups
         tree = grow_tree([self.keys(strand) for strand in strands], speedups.prefix_sharing)
         whole = [strand.ids() for strand in strands]
-        ids = [row[: strand.needed] for strand, row in zip(strands, whole, strict=True)]
+        ids = [row[: self.needed(strand)] for strand, row in zip(strands, whole, strict=True)]
         paths = {branch.row: branch.path for branch in tree.branches}
-        labels = [strand.labels(row)[: strand.needed] for strand, row in zip(strands, whole, strict=True)]
+        labels = [
+            strand.labels(row)[: self.needed(strand)] for strand, row in zip(strands, whole, strict=True)
+        ]
         targets = [paths[index][row != IGNORED] for index, row in enumerate(labels)]
 
         media: list[Medium] = []
