@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 from PIL import Image
+from playwright.sync_api import expect
 
 import vlmtune
 from tests.families.tiny import tiny_model
@@ -44,55 +45,71 @@ def run(tmp_path):
         job.process.kill()
 
 
-def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
-    from playwright.sync_api import expect
+def fill(page, name, value):
+    page.get_by_label(name).first.fill(str(value))
+    page.keyboard.press("Tab")
 
-    expect.set_options(timeout=180_000)
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def unfold(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def fill_the_form_and_see_the_rows(page, address, model):
+    expect.set_options(timeout=300_000)
+    page.goto(address)
+    expect(page.locator("#rows")).to_contain_text("Start with your data")
+    look(page, "1-empty")
+    for foreign in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
+        assert httpx.get(f"{address}config", headers=foreign, trust_env=False, timeout=60).status_code == 403
+    press(page, "Train")
+    expect(page.locator("#refusal")).to_contain_text("data_path is empty")
+    look(page, "2-refused")
+
+    fill(page, "model_id", model)
+    fill(page, "data_path", "rows.jsonl")
+    fill(page, "output_dir", "my run")
+    fill(page, "eval_fraction", 0.2)
+    fill(page, "num_train_epochs", 10_000)
+    fill(page, "learning_rate", 0.05)
+    fill(page, "per_device_train_batch_size", 2)
+    press(page, "Show rows")
+    expect(page.locator("#rows")).to_contain_text(NASTY_SHOWN)
+    expect(page.locator("#rows")).to_contain_text("<i>a&\\x1b[2J.png")
+    assert page.locator("#rows img").first.evaluate("picture => picture.naturalWidth") == 90
+    look(page, "3-rows")
+    press(page, "Next")
+    expect(page.locator("#rows")).to_contain_text("rows.jsonl, row 12")
+    assert shlex.split(page.locator("#command textarea").input_value().replace("\\\n", "")) == [
+        *("vlmtune", "train", "--model_id", str(model), "--data_path", "rows.jsonl"),
+        *("--output_dir", "my run", "--eval_fraction", "0.2", "--num_train_epochs", "10000"),
+        *("--learning_rate", "0.05", "--per_device_train_batch_size", "2"),
+    ]
+
+
+def assert_no_torch(process):
+    assert not [each.path for each in psutil.Process(process.pid).memory_maps() if "libtorch" in each.path]
+
+
+def test_the_form_and_the_rows(tmp_path):
     write_data(tmp_path, missing=True)
+    with chromium_page() as page, server(tmp_path) as (address, process):
+        fill_the_form_and_see_the_rows(page, address, "org/model")
+        assert_no_torch(process)
 
-    def fill(name, value):
-        page.get_by_label(name).first.fill(str(value))
-        page.keyboard.press("Tab")
 
-    def press(name):
-        page.get_by_role("button", name=name, exact=True).click()
-
-    def unfold(name):
-        page.get_by_role("button", name=name).click()
-
+# Each of its five commands imports torch anew.
+@pytest.mark.exhaustive
+def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
+    write_data(tmp_path, missing=True)
     with chromium_page() as page, server(tmp_path) as (address, process):
         state = page.locator("#run [role=status]")
-        page.goto(address)
-        expect(page.locator("#rows")).to_contain_text("Start with your data")
-        look(page, "1-empty")
-        for foreign in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
-            assert (
-                httpx.get(f"{address}config", headers=foreign, trust_env=False, timeout=60).status_code == 403
-            )
-        press("Train")
-        expect(page.locator("#refusal")).to_contain_text("data_path is empty")
-        look(page, "2-refused")
+        fill_the_form_and_see_the_rows(page, address, tiny_model())
 
-        fill("model_id", tiny_model())
-        fill("data_path", "rows.jsonl")
-        fill("output_dir", "my run")
-        fill("eval_fraction", 0.2)
-        fill("num_train_epochs", 10_000)
-        fill("per_device_train_batch_size", 2)
-        press("Show rows")
-        expect(page.locator("#rows")).to_contain_text(NASTY_SHOWN)
-        expect(page.locator("#rows")).to_contain_text("<i>a&\\x1b[2J.png")
-        assert page.locator("#rows img").first.evaluate("picture => picture.naturalWidth") == 90
-        look(page, "3-rows")
-        press("Next")
-        expect(page.locator("#rows")).to_contain_text("rows.jsonl, row 12")
-        assert shlex.split(page.locator("#command textarea").input_value().replace("\\\n", "")) == [
-            *("vlmtune", "train", "--model_id", str(tiny_model()), "--data_path", "rows.jsonl"),
-            *("--output_dir", "my run", "--eval_fraction", "0.2", "--num_train_epochs", "10000"),
-            *("--per_device_train_batch_size", "2"),
-        ]
-
-        press("Check")
+        press(page, "Check")
         expect(page.locator("#check")).to_contain_text("Checking")
         look(page, "4-checking")
         expect(page.locator("#check [role=status]")).to_have_text("not ready to train")
@@ -102,7 +119,7 @@ def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
         look(page, "5-finding")
 
         write_data(tmp_path, missing=False)
-        press("Train")
+        press(page, "Train")
         expect(state).to_have_text("starting")
         look(page, "6-starting")
         expect(state).to_have_text("training")
@@ -110,15 +127,13 @@ def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
         (training := Job.of(run).process).suspend()
         expect(page.locator("#run polyline")).to_have_count(3)
         look(page, "7-training")
-        assert not [
-            each.path for each in psutil.Process(process.pid).memory_maps() if "libtorch" in each.path
-        ]
+        assert_no_torch(process)
         assert page.evaluate("window.obeyed") is None
 
         page.reload()
         expect(state).to_have_text("training")
         expect(page.get_by_label("num_train_epochs").first).to_have_value("10000.0")
-        press("Stop")
+        press(page, "Stop")
         expect(state).to_have_text("stopping")
         training.resume()
         expect(state).to_have_text("stopped")
@@ -126,12 +141,12 @@ def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
         stopped_at = steps_in(run)[-1]
         assert (run / f"checkpoint-{stopped_at}").is_dir()
 
-        unfold("All other settings")
-        unfold("Optimisation")
-        fill("max_steps", stopped_at + 5)
+        unfold(page, "All other settings")
+        unfold(page, "Optimisation")
+        fill(page, "max_steps", stopped_at + 5)
         look(page, "9-unfolded")
-        unfold("Optimisation")
-        press("Resume")
+        unfold(page, "Optimisation")
+        press(page, "Resume")
         expect(state).to_have_text("finished")
         expect(page.locator("#run")).to_contain_text("Held-out answers")
         look(page, "10-finished")
@@ -139,14 +154,14 @@ def test_a_finding_a_run_a_stop_a_resume_and_an_answer(tmp_path, run):
         assert f"Resuming after step {stopped_at}." in Job.of(run).log.read_text()
         assert (run / "report.html").exists()
 
-        unfold("Saving, evaluation")
-        fill("max_new_tokens", 12)
-        unfold("Saving, evaluation")
+        unfold(page, "Saving, evaluation")
+        fill(page, "max_new_tokens", 12)
+        unfold(page, "Saving, evaluation")
         page.get_by_role("tab", name="Ask").click()
         page.locator("input[type=file]").set_input_files(Path(tmp_path, "1.png"))
         expect(page.locator(".file-preview")).to_be_visible()
         page.get_by_role("textbox", name="Question").fill("--what colour is this")
-        press("Ask both models")
+        press(page, "Ask both models")
         expect(page.locator("#base .vt-answer")).to_be_attached()
         expect(page.locator("#tuned .vt-answer")).to_be_attached()
         look(page, "11-answered")
