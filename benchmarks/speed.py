@@ -81,7 +81,8 @@ def describe(runs: list[dict[str, Any]]) -> str:
         return "no video support"
     times = [run["train_seconds"] for run in runs]
     spread = f" ({min(times):.0f}-{max(times):.0f})" if len(runs) > 1 else ""
-    return f"{median(times):.1f}{spread} / {middle(runs, 'process_seconds'):.0f} / {middle(runs, 'peak_memory') / 2**30:.1f}"
+    process, memory = middle(runs, "process_seconds"), middle(runs, "peak_memory") / 2**30
+    return f"{median(times):.1f}{spread} / {process:.0f} / {memory:.1f}"
 
 
 def middle(runs: list[dict[str, Any]], name: str) -> float:

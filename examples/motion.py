@@ -24,7 +24,7 @@ def write_clip(path: Path, frames: list[Image.Image]) -> None:
 
 folder, chance = Path(sys.argv[1]), random.Random(0)
 folder.mkdir(parents=True, exist_ok=True)
-for split, paths in {"train": 48, "held_out": 20}.items():
+for split, paths in {"train": 32, "held_out": 20}.items():
     rows = []
     for index in range(paths):
         start, end = chance.randint(RADIUS, 40), chance.randint(SIDE - 40, SIDE - RADIUS)

@@ -11,9 +11,9 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 SIDE = 256
-CITIES = {"Oslo": (220, 40, 40), "Lima": (40, 160, 60), "Cairo": (40, 80, 220), "Tokyo": (240, 200, 30)}
+CITIES = {"Oslo": (220, 40, 40), "Lima": (40, 160, 60), "Cairo": (40, 80, 220)}
 TRANSPORTS = ("ship", "plane", "train")
-PICTURES = {"train": 96, "held_out": 24}
+PICTURES = {"train": 54, "held_out": 18}
 
 
 def draw_label(chance: random.Random, city: str, transport: str) -> Image.Image:
@@ -35,7 +35,7 @@ def draw(folder: Path) -> dict[str, Any]:
     for split, pictures in PICTURES.items():
         rows = []
         for index in range(pictures):
-            city, transport = list(CITIES)[index % len(CITIES)], TRANSPORTS[index % len(TRANSPORTS)]
+            city, transport = list(CITIES)[index % 3], TRANSPORTS[index // 3 % 3]
             name = f"{split}_{index}.png"
             draw_label(chance, city, transport).save(folder / name)
             for question, answer in (
@@ -50,8 +50,10 @@ def draw(folder: Path) -> dict[str, Any]:
         "data_path": folder / "train.json",
         "eval_data_path": folder / "held_out.json",
         "max_image_size": SIDE,
-        "num_train_epochs": 2,
+        "num_train_epochs": 4,
         "learning_rate": 1e-3,
         "warmup_ratio": 0.1,
-        "per_device_eval_batch_size": 16,
+        "per_device_eval_batch_size": 18,
+        "max_new_tokens": 10,
+        "logging_steps": 5,
     }

@@ -36,7 +36,7 @@ def _texts(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    names = []
+    names: list[str] = []
     for item in _texts(value):
         if not isinstance(item, str):
             return value

@@ -144,7 +144,7 @@ class Encoder:
         return problems
 
     def _media(self, sample: Sample, surveyed: Surveyed) -> list[Medium]:
-        media = []
+        media: list[Medium] = []
         for source in sample.media:
             kind: Kind = "image" if len(media) < len(sample.images) else "video"
             info = surveyed[source]

@@ -40,7 +40,7 @@ def noise_like(medium: Medium) -> Any:
         0, 256, (frames, 8, 8, 3), dtype=np.uint8
     )
     pictures = [Image.fromarray(each).resize((info.width, info.height)) for each in coarse]
-    return pictures[0] if medium.kind == "image" else torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+    return pictures[0] if medium.kind == "image" else torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
 
 
 @torch.no_grad()
