@@ -1,6 +1,6 @@
 """Peak memory of each rank under each engine, and how evenly ranks share a step's tokens.
 
-    python benchmarks/parallel.py [--ranks N] [--layers N] [--only memory|balance]
+    python benchmarks/parallel.py [--ranks N] [--layers N] [--only memory|balance] [--engines E ...]
 
 The model is a Llama of random weights, stored in bfloat16 and trained in float32. Memory is each rank's peak
 over a whole run, from loading to saving: resident memory on a CPU, and allocated memory on a GPU. Neither
@@ -40,6 +40,7 @@ def write_model(folder: Path, width: int, layers: int) -> int:
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": max(1, width // 64)}
     config = LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=len(vocabulary), eos_token_id=1)
+    torch.manual_seed(0)
     model = LlamaForCausalLM(config).to(torch.bfloat16)
     model.save_pretrained(folder)
     return model.num_parameters()
@@ -83,19 +84,18 @@ def train(ranks: int, folder: Path, **settings: object) -> None:
         raise SystemExit(f"The run with {settings} failed.")
 
 
-def memory(scratch: Path, ranks: int, layers: int) -> str:
+def memory(scratch: Path, ranks: int, layers: int, engines: list[str]) -> str:
     weights = write_model(scratch / "model", 768, layers)
     data = write_rows(scratch / "short.json", [4] * 2 * ranks)
     common = {"model_id": scratch / "model", "data_path": data, "per_device_train_batch_size": 1}
     common |= {"max_steps": 2, "gradient_checkpointing": True}
-    rows = []
-    for engine in ENGINES:
-        rows.append([engine])
-        for tuning in ("lora", "full"):
+    rows = [[engine] for engine in engines]
+    for tuning in ("lora", "full"):
+        for engine, row in zip(engines, rows, strict=True):
             folder = scratch / f"{engine}-{tuning}"
             train(ranks, folder, parallel=engine, language_tuning=tuning, **common)
             peaks = json.loads((folder / "summary.json").read_text())["rank_peak_memory"]
-            rows[-1].append(" / ".join(f"{peak / 2**20:,.0f}" for peak in peaks))
+            row.append(" / ".join(f"{peak / 2**20:,.0f}" for peak in peaks))
     title = f"Peak MiB of each of {ranks} ranks, for {weights / 1e6:.0f} million weights"
     return f"{title}\n\n{table(['Engine', 'LoRA', 'Full tuning'], rows)}"
 
@@ -126,14 +126,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--only", choices=["memory", "balance"])
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.only != "memory":
             print(balance(Path(scratch), arguments.ranks), end="\n\n", flush=True)
         if arguments.only != "balance":
-            print(memory(Path(scratch), arguments.ranks, arguments.layers))
+            print(memory(Path(scratch), arguments.ranks, arguments.layers, arguments.engines))
 
 
 if __name__ == "__main__":

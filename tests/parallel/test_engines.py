@@ -47,7 +47,7 @@ def test_two_ranks_train_and_score_as_one_process(tmp_path, settings, alone, dat
         assert counts["language_blocks"] / whole["language_blocks"] == pytest.approx(share, abs=0.01)
 
 
-@pytest.mark.parametrize(("ranks", "q_lora"), cases(product((1, 2), (False, True)), [(1, True), (2, True)]))
+@pytest.mark.parametrize(("ranks", "q_lora"), cases(product((1, 2), (False, True)), [(2, True)]))
 def test_lora_and_qlora_train_under_zero2_with_checkpointing(tmp_path, settings, alone, ranks, q_lora):
     file = tmp_path / "zero2.json"
     zero = {"stage": 2, "overlap_comm": True, "contiguous_gradients": True, "reduce_bucket_size": "auto"}

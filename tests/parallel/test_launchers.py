@@ -28,6 +28,7 @@ def wait_for(*processes):
             process.terminate()
 
 
+@pytest.mark.exhaustive
 def test_a_script_can_use_one_engine_after_another(tmp_path, settings, alone):
     runs = [
         settings(None, parallel=engine, device="cpu", output_dir=tmp_path / str(number))

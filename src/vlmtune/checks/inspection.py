@@ -18,6 +18,7 @@ from vlmtune.settings.schema import Settings
 from vlmtune.tasks.base import Example, Task
 from vlmtune.tasks.registry import task_class
 from vlmtune.tuning.device import prepare_device
+from vlmtune.tuning.sharding import return_freed_memory
 
 
 def without_errors(examples: Sequence[Example], findings: Sequence[Finding]) -> list[Example]:
@@ -90,6 +91,7 @@ class Inspection:
         with self._loading():
             self.task = task = kind(settings)
         prepare_device(settings, task.device)
+        return_freed_memory(settings)
         self.training, findings = prepare_together(self.world, task.prepare, training.samples)
         self.findings += findings
         if held_out:

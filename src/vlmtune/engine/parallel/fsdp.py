@@ -28,7 +28,10 @@ class Fsdp(Lockstep):
         precision = MixedPrecisionPolicy(travelling, torch.float32, cast_forward_inputs=False)
         for block in self.blocks:
             task.read_block(block)
+            originals = list(block.parameters())
             fully_shard(block, mp_policy=precision, **options)
+            for weight in originals:  # FSDP has made new ones, but these are still referred to
+                weight.data = weight.new_empty(0)
         frozen = {w for w in task.module.parameters() if not (w.requires_grad or isinstance(w, DTensor))}
         self.root = fully_shard(Shell([task.module]), ignored_params=frozen, **options)
         self.root.set_reduce_scatter_unused_params(True)
