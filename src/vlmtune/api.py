@@ -27,7 +27,8 @@ def train(settings: SettingsSource = None, /, **overrides: Any) -> TrainResult:
         gathered = gathered.model_copy(update={"nproc": 1})
     if must_launch(gathered):
         fields = launch("train", gathered)
-        return TrainResult(**fields | {"output_dir": Path(fields["output_dir"])})
+        fields["output_dir"] = Path(fields["output_dir"])
+        return TrainResult(**fields)
     from vlmtune.workflows import training
 
     return training.train(gathered)

@@ -1,5 +1,6 @@
 """The command line: exit code 0 when done, 1 when a run failed, 2 when nothing was started."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from vlmtune.diagnosis import command
 
         return command.main(arguments[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the locale cannot write
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _only_the_lead_speaks():
             return _run(arguments)

@@ -96,7 +96,7 @@ def hold_out(examples: Sequence[Example], share: float, seed: int) -> tuple[list
         ) < len(examples):
             held.update(cluster)
     if not held and len(shuffled) > 1:
-        held.update(min(shuffled, key=len))
+        held = set(sorted(shuffled, key=len)[0])
     return [e for i, e in enumerate(examples) if i not in held], [
         e for i, e in enumerate(examples) if i in held
     ]

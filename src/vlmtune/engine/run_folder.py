@@ -93,11 +93,7 @@ class RunFolder:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         whole = [each.name for each in self.checkpoints()[-1:]]
-        advice = (
-            f"{whole[0]} is whole: make room, and continue with --resume."
-            if whole
-            else "Make room and start again."
-        )
+        advice = f"{whole[0]} is whole; --resume continues from it." if whole else "No checkpoint was saved."
         return RunError(
             f"{name} could not be written to {self.path}: {'the disk is full' if is_full else cause}. {advice}"
         )

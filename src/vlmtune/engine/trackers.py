@@ -48,7 +48,11 @@ def trackers(settings: Settings, folder: Path, done: int, interval: int) -> Iter
 def _wandb_run(settings: Settings, folder: Path) -> Any:
     import wandb
 
-    options = {"name": settings.run_name, "dir": str(folder), "config": settings.model_dump(mode="json")}
+    options: dict[str, Any] = {
+        "name": settings.run_name,
+        "dir": str(folder),
+        "config": settings.model_dump(mode="json"),
+    }
     options["group"] = xxhash.xxh32_hexdigest(bytes(folder))  # a resumed run joins its earlier parts
     try:
         return wandb.init(**options, settings=wandb.Settings(quiet=True))

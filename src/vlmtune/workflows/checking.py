@@ -62,7 +62,8 @@ def check(
             peak = _estimate(inspection) if inspection.check_rows() else None
         elif must_launch(settings):
             fields = launch("check", settings, shown=output is not None)
-            return CheckResult(**fields | {"findings": [Finding(**each) for each in fields["findings"]]})
+            fields["findings"] = [Finding(**each) for each in fields["findings"]]
+            return CheckResult(**fields)
         else:
             inspection, peak = _inspect(settings), None
     except InputError as error:

@@ -1,7 +1,7 @@
 """FSDP2: each of the language model's blocks is a unit, and the other trained weights are the root's."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -41,7 +41,7 @@ class Fsdp(Lockstep):
 
         self.sharded: dict[str, Any] = task.trained_parameters()
         with torch.no_grad():
-            local = {name: weight.to_local().detach() for name, weight in self.sharded.items()}
+            local = {name: cast(DTensor, weight).to_local().detach() for name, weight in self.sharded.items()}
         self.optimizer = build_optimizer(task, local)
         return local
 
@@ -74,5 +74,5 @@ class Fsdp(Lockstep):
 
     def whole(self, weight: torch.Tensor) -> torch.Tensor:
         if isinstance(weight, DTensor):
-            return weight.detach().to(self.task.device).full_tensor()
+            return cast(DTensor, weight.detach().to(self.task.device)).full_tensor()
         return weight.detach()

@@ -73,7 +73,9 @@ def _connect(settings: Settings, start_group: bool) -> tuple[dist.Store, World]:
             dist.init_process_group(backend, store=shared, rank=rank, world_size=ranks, timeout=timeout)
             # It outlasts the run, because DeepSpeed remembers it for the next one in this process.
             atexit.register(_leave_the_group)
-        world = Ranks(dist.new_group(backend="gloo", timeout=timeout))
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        assert isinstance(group, dist.ProcessGroup)
+        world = Ranks(group)
         # A connection of its own, since one that waits for a key holds up all else.
         return dist.PrefixStore(prefix, store.clone()), world
     except (RuntimeError, ValueError) as error:

@@ -44,7 +44,9 @@ class Zero(Lockstep):
     def shard(self, weights: dict[str, torch.nn.Parameter]) -> dict[str, torch.Tensor]:
         self.weights, self.deepspeed = weights, _import_deepspeed(self.task.device)
         self.optimizer = optimizer = build_optimizer(self.task, weights)
-        self.has_gradients, self.factor, self.parts_moved = False, None, set()
+        self.has_gradients = False
+        self.factor: float | None = None
+        self.parts_moved: set[str | None] = set()
         # DeepSpeed steps the optimizer it is given, once it has laid the gradients beside the weights.
         self.real_step = optimizer.step
         optimizer.step = self._step_partitions  # type: ignore[method-assign,assignment]

@@ -1,5 +1,6 @@
 """The chat task: answer questions about pictures and videos."""
 
+import json
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -217,8 +218,11 @@ class ChatTask(Task):
         return self._answer([strand], [self.settings.max_new_tokens or PREDICTED_TOKENS])[0]
 
     def save(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
-        self.model.generation_config.eos_token_id = stop_tokens(self.model, self.template.stop_token)
         self.tuned.save(folder, tensors)
+        if (file := folder / "generation_config.json").exists():
+            # Edited as a file: once changed, transformers refuses to save a published config that has flaws.
+            stops = {"eos_token_id": stop_tokens(self.model, self.template.stop_token)}
+            file.write_text(json.dumps(json.loads(file.read_text()) | stops, indent=2))
         self.processor.save_pretrained(folder)
 
     @torch.no_grad()
