@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument(
-        "--llava", type=int, nargs=2, default=(4096, 8) if on_gpu else (1024, 4), metavar=("WIDTH", "LAYERS")
+        "--llava", type=int, nargs=2, default=(4096, 8) if on_gpu else (768, 8), metavar=("WIDTH", "LAYERS")
     )
     fastest = dtype_name(find_dtype(Settings(), find_device(Settings())))
     parser.add_argument(

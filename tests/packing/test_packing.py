@@ -159,3 +159,25 @@ def test_the_losss_memory_does_not_grow_with_tokens_times_vocabulary():
             losses.summed_cross_entropy(hidden, head, torch.zeros(tokens, dtype=torch.long)).backward()
         peaks.append(live.peak)
     assert peaks[1] < 1.05 * peaks[0] < 2400 * 2**15 * 4
+
+
+def test_half_precision_on_a_cpu_attends_in_float32_and_returns_its_own_dtype():
+    rows = [np.array([-1, 5, 6, 5]), np.array([-1, 6])]
+    _, layout, tensors = pack(rows)
+    halves = [tensor.bfloat16() for tensor in tensors]
+    expected, _ = packed_attention(None, *(each.float() for each in halves), None, pack_layout=layout)
+    _, layout, _ = pack(rows)
+    layout.in_float32 = True
+    with torch.autocast("cpu", torch.bfloat16):
+        found, _ = packed_attention(None, *halves, None, pack_layout=layout)
+    assert torch.equal(found, expected.bfloat16())
+
+
+def test_the_last_feed_forward_runs_once_at_each_supervised_position_and_nowhere_else(task, tmp_path):
+    rows = [row("<image>what is this", answer, image=["a.png"]) for answer in ("red red", "red blue")]
+    examples, _ = task.prepare(task.read(task.settings, [str(write_rows(tmp_path, rows))]).samples)
+    batch, seen = task.collate(examples, Step(1, 0, examples)), []
+    with task.module.blocks[-1].mlp.up_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1])):
+        task.module(batch)
+    assert seen == [len(set(batch.targets.tolist()))]
+    assert seen[0] < len(batch.targets)

@@ -43,6 +43,7 @@ def estimate_peak(task: ChatTask, examples: Sequence[Example], device: str, memo
     fake_the_weights(model)
     task.adopt(tuned, training=True)
     task.set_training(True)
+    task.collator.for_cpu = device == "cpu"
 
     weights = sum(weight.nbytes for weight in model.parameters())
     weights -= quantized * (task.dtype.itemsize - BYTES_A_QUANTIZED_WEIGHT)

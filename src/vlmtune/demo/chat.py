@@ -50,8 +50,11 @@ def draw(folder: Path) -> dict[str, Any]:
         "data_path": folder / "train.json",
         "eval_data_path": folder / "held_out.json",
         "max_image_size": SIDE,
-        "num_train_epochs": 4,
+        "num_train_epochs": 3,
         "learning_rate": 1e-3,
+        # The model has never seen pictures this small, and LoRA alone is slow to tell their colours apart.
+        "projector_tuning": "full",
+        "projector_learning_rate": 3e-4,
         "warmup_ratio": 0.1,
         "per_device_eval_batch_size": 18,
         "max_new_tokens": 10,

@@ -29,7 +29,10 @@ def packed_attention(
 ) -> tuple[torch.Tensor, None]:
     """Inputs are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    dtype = value.dtype
+    query, key, value = (
+        each.to(torch.float32 if pack_layout.in_float32 else dtype) for each in (query, key, value)
+    )
     plain = pack_layout.spans is None and alibi_slopes is None and not dropout
     if plain and _has_varlen_kernel(query, value):
         return _in_one_call(query, key, value, pack_layout, scaling, window), None
@@ -43,7 +46,7 @@ def packed_attention(
             k = torch.cat([key.index_select(2, earlier), k], 2)
             v = torch.cat([value.index_select(2, earlier), v], 2)
         outputs.append(_attend(q, k, v, mask, dropout, scaling).transpose(1, 2))
-    return torch.cat(outputs, 1), None
+    return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).to(dtype), None
 
 
 def _configured_window(module: Any) -> int | None:
@@ -63,9 +66,10 @@ def _attend(
     if groups > 1 and q.device.type != "cpu":
         # With a mask, grouped heads would send CUDA to its slowest kernel.
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    return scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    with torch.autocast(q.device.type, enabled=False):
+        return scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
 
 
 def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

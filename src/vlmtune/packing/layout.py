@@ -32,6 +32,8 @@ class PackLayout:
     tree: Tree
     positions: np.ndarray
     spans: np.ndarray | None = None
+    # On a CPU, sdpa's backward is several times slower in half precision.
+    in_float32: bool = False
     blocks: list[Block] = field(init=False)
     # Masks and indices on the device, made for the first layer and reused by the others.
     made: dict[object, list[torch.Tensor | None]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,13 +54,36 @@ def passing_over(blocks: Sequence[torch.nn.Module]) -> Any:
     return standing_in({block: partial(pass_over, block, block.forward) for block in blocks})
 
 
+def ending_at(positions: torch.Tensor, blocks: Sequence[Any]) -> Any:
+    """A context in which the last block's feed-forward part runs only at these distinct `positions`."""
+    mlp = getattr(blocks[-1], "mlp", None) if blocks else None
+    # A recomputed block would run again after this context has ended.
+    if mlp is None or getattr(blocks[-1], "gradient_checkpointing", False) or not _is_dense(mlp):
+        return nullcontext()
+    everywhere = mlp.forward
+
+    def forward(hidden: torch.Tensor, *others: Any, **named: Any) -> torch.Tensor:
+        if others or named:
+            return everywhere(hidden, *others, **named)
+        wanted = everywhere(hidden.index_select(1, positions))
+        return wanted.new_zeros(hidden.shape).index_copy(1, positions, wanted)
+
+    return standing_in({mlp: forward})
+
+
+def _is_dense(mlp: torch.nn.Module) -> bool:
+    """Not a mixture of experts, whose router may look at all the tokens together."""
+    weighted = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
+    return type(mlp).__name__.endswith("MLP") and all(isinstance(each, torch.nn.Linear) for each in weighted)
+
+
 def repeats(blocks: Sequence[torch.nn.Module], kinds: Sequence[str] | None) -> list[torch.nn.Module]:
-    """All blocks but the first two of each kind."""
+    """All blocks but the first and the last of each kind."""
     keys = [
         (type(block), kinds[index] if kinds and index < len(kinds) else None)
         for index, block in enumerate(blocks)
     ]
-    return [block for index, block in enumerate(blocks) if keys[:index].count(keys[index]) >= 2]
+    return [block for i, block in enumerate(blocks) if keys[i] in keys[:i] and keys[i] in keys[i + 1 :]]
 
 
 class Recomputation:

@@ -48,6 +48,7 @@ class Collator:
     def __init__(self, model: Any, family: Family, encoder: Encoder, tower: Tower) -> None:
         self.model, self.family, self.encoder, self.tower = model, family, encoder, tower
         self.padding_lock = threading.Lock()
+        self.for_cpu = tower.device.type == "cpu"
 
     def spans(self, strand: Strand, ids: np.ndarray) -> np.ndarray | None:
         answers = [range(answer.start, answer.stop) for answer in strand.answers or strand.answered]
@@ -104,7 +105,7 @@ class Collator:
             spans = [self.spans(strand, row) for strand, row in zip(strands, whole, strict=True)]
             cut = [each[: len(row)] for each, row in zip(spans, ids, strict=True) if each is not None]
             order = tree.gather([np.arange(len(row)) for row in ids])
-            layout = PackLayout(tree, order, number_spans(tree, cut) if cut else None)
+            layout = PackLayout(tree, order, number_spans(tree, cut) if cut else None, self.for_cpu)
         supervised = torch.from_numpy(np.concatenate([row[row != IGNORED] for row in labels]))
         batch = Batch(
             inputs, torch.from_numpy(np.concatenate(targets)), supervised, self._fetch(media, repaint), layout

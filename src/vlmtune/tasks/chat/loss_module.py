@@ -11,7 +11,7 @@ from vlmtune.packing.attention import AttentionSwitch
 from vlmtune.packing.loss import summed_cross_entropy
 from vlmtune.tasks.chat.batches import Batch
 from vlmtune.tasks.chat.tower import Tower
-from vlmtune.tuning.blocks import standing_in
+from vlmtune.tuning.blocks import blocks_of, ending_at, standing_in
 from vlmtune.tuning.device import moved, to_device
 
 
@@ -22,6 +22,7 @@ class ChatLoss(torch.nn.Module):
         super().__init__()
         self.model, self.family, self.tower, self.autocast = model, family, tower, autocast
         self.attention = AttentionSwitch(model)
+        self.blocks = blocks_of(model, family, "language")
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         """What the model's `forward` or `generate` takes for this batch. Runs the tower if need be."""
@@ -42,7 +43,8 @@ class ChatLoss(torch.nn.Module):
                 logits = self.model(**inputs).logits.flatten(0, 1)[targets]
                 return cross_entropy(logits.float(), labels, reduction="sum") * batch.weight
             inputs |= {"pack_layout": batch.layout} if batch.layout else {}
-            return self._supervised_loss(inputs | {"logits_to_keep": targets}, labels) * batch.weight
+            with ending_at(moved(batch.targets.unique(), self.tower.device), self.blocks):
+                return self._supervised_loss(inputs | {"logits_to_keep": targets}, labels) * batch.weight
 
     def _supervised_loss(self, inputs: dict[str, Any], labels: torch.Tensor) -> torch.Tensor:
         head = self.model.get_output_embeddings()

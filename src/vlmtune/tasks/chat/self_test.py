@@ -1,6 +1,6 @@
 """Does the fast path give what the plain one gives, for this model on this device?
 
-Both run a few real rows through the first blocks of each kind only. A wrong mask, position or feature
+Both run a few real rows through the first and last block of each kind only. A wrong mask, position or feature
 shows there as it would in all of them, at a small part of the cost.
 """
 
@@ -14,7 +14,7 @@ from PIL import Image
 from vlmtune.tasks.chat.batches import Batch, Collator
 from vlmtune.tasks.chat.loss_module import ChatLoss
 from vlmtune.tasks.chat.strands import Medium, Strand
-from vlmtune.tuning.blocks import blocks_of, passing_over, repeats
+from vlmtune.tuning.blocks import passing_over, repeats
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 CANDIDATES = 2000
@@ -50,7 +50,7 @@ def fast_path_fault(
     """None if the two paths agree. If the plain path itself fails, the trial step will say why."""
     model, family = module.model, module.family
     kinds = getattr(model.config.get_text_config(), "layer_types", None)
-    spared = repeats(blocks_of(model, family, "language"), kinds) + module.tower.blocks[1:]
+    spared = repeats(module.blocks, kinds) + module.tower.blocks[1:]
     groups = [strands] if family.speedups.packing else [[strand] for strand in strands]
     try:
         with passing_over(spared):

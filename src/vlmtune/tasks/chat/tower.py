@@ -31,6 +31,11 @@ class Fetched:
     cacheable: bool = True
 
 
+def _contiguous_input(block: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Patch embeddings come transposed. Residual sums would keep them so, and each norm would copy them."""
+    return (inputs[0].contiguous(), *inputs[1:]) if inputs else None
+
+
 class Tower:
     def __init__(
         self,
@@ -44,6 +49,8 @@ class Tower:
         self.model, self.family, self.inputs, self.device = model, family, inputs, device
         self.clock, self.work = clock, work
         self.blocks = blocks_of(model, family, "vision")
+        for block in self.blocks[:1]:
+            block.register_forward_pre_hook(_contiguous_input)
         self.cache: FeatureCache | None = None
         # While the projector trains, the cache holds what goes into it rather than what comes out.
         self.before_projector = False
