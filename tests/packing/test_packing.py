@@ -177,7 +177,9 @@ def test_the_last_feed_forward_runs_once_at_each_supervised_position_and_nowhere
     rows = [row("<image>what is this", answer, image=["a.png"]) for answer in ("red red", "red blue")]
     examples, _ = task.prepare(task.read(task.settings, [str(write_rows(tmp_path, rows))]).samples)
     batch, seen = task.collate(examples, Step(1, 0, examples)), []
-    with task.module.blocks[-1].mlp.up_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1])):
+    with task.module.blocks[-1].mlp.up_proj.register_forward_pre_hook(
+        lambda _, x: seen.append(x[0].shape[1])
+    ):
         task.module(batch)
     assert seen == [len(set(batch.targets.tolist()))]
     assert seen[0] < len(batch.targets)
