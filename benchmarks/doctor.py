@@ -1,6 +1,6 @@
 """What `vlmtune doctor` and PyTorch's anomaly mode add to a SmolVLM training step.
 
-    python benchmarks/doctor.py [--rows N] [--rounds N] [--threads N]
+    python -m benchmarks.doctor [--rows N] [--rounds N] [--threads N]
 
 The step trains rank-8 LoRA adapters in float32, and each row is one 512-pixel image and a short answer.
 The three ways take turns within one process, and each figure is the median of its rounds. Both tools cost
@@ -12,15 +12,16 @@ import contextlib
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 
 import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.models import SMOLVLM
 from vlmtune.diagnosis.session import doctor
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WAYS = {"bare": contextlib.nullcontext, "doctor": doctor, "anomaly mode": torch.autograd.detect_anomaly}
 CONVERSATION = [
     {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]},
@@ -31,19 +32,19 @@ CONVERSATION = [
 ]
 
 
-def make_step(rows, device):
-    processor = AutoProcessor.from_pretrained(MODEL)
+def make_step(rows: int, device: str) -> Callable[[], float]:
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
     picture = Image.linear_gradient("L").convert("RGB").resize((512, 512))
     text = processor.apply_chat_template(CONVERSATION)
     batch = processor(
         text=[text] * rows, images=[[picture]] * rows, do_image_splitting=False, return_tensors="pt"
     ).to(device)
     labels = batch["input_ids"].masked_fill(batch["input_ids"] == processor.image_token_id, -100)
-    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).to(device)
     model = get_peft_model(model, LoraConfig(r=8, target_modules=r".*text_model.*_proj")).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
-    def step():
+    def step() -> float:
         loss = model(**batch, labels=labels).loss
         loss.backward()
         optimizer.step()
@@ -53,10 +54,10 @@ def make_step(rows, device):
     return step
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -73,7 +74,7 @@ def main():
                 step()
             wall[way].append(time.perf_counter() - started)
             cpu[way].append(time.process_time() - cpu_started)
-    print(f"{MODEL}, {options.rows} rows, {device}, {options.threads} threads, torch {torch.__version__}\n")
+    print(f"{SMOLVLM}, {options.rows} rows, {device}, {options.threads} threads, torch {torch.__version__}\n")
     print("| | Seconds a step | Against bare | CPU seconds a step | Against bare |\n|---|---|---|---|---|")
     for way in WAYS:
         medians = [(statistics.median(times[way]), statistics.median(times["bare"])) for times in (wall, cpu)]

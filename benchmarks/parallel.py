@@ -1,6 +1,6 @@
 """Peak memory of each rank under each engine, and how evenly ranks share a step's tokens.
 
-    python benchmarks/parallel.py [--ranks N] [--layers N] [--only memory|balance] [--engines E ...]
+    python -m benchmarks.parallel [--ranks N] [--layers N] [--only memory|balance] [--engines E ...]
 
 The model is a Llama of random weights, stored in bfloat16 and trained in float32. Memory is each rank's peak
 over a whole run, from loading to saving: resident memory on a CPU, and allocated memory on a GPU. Neither
@@ -18,11 +18,11 @@ import tempfile
 from pathlib import Path
 
 import torch
-from measuring import table
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import vlmtune
+from benchmarks.measuring import table
 
 ENGINES = ("ddp", "zero2", "fsdp", "zero3")
 WORDS = [f"w{number}" for number in range(500)]

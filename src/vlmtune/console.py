@@ -1,4 +1,4 @@
-"""Progress and notices, on standard error. Users' text is never read as markup."""
+"""Progress and notices on standard error, and results on standard output. Users' text is never read as markup."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from vlmtune.findings import printable
 SECONDS_BETWEEN_PLAIN_LINES = 10
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str, style: str = "") -> None:

@@ -67,6 +67,14 @@ def decode_with_notice(raw: bytes, file: str, encoding: str | None = None) -> tu
     raise InputError(Finding("bad-encoding", message, "Save the file as UTF-8, or set encoding.", file=file))
 
 
+def without_fence(text: str) -> str:
+    """Text copied from a chat or a web page comes inside a Markdown code block."""
+    opening = re.match(r"\s*+```\w*+ *+\n", text)
+    if opening is None or not text.rstrip().endswith("\n```"):
+        return text
+    return "\n" * opening[0].count("\n") + text[opening.end() :].rstrip().removesuffix("```")
+
+
 def _wide_encoding(head: bytes) -> str | None:
     """UTF-16 and UTF-32 without a mark show in where the zero bytes of their ASCII characters fall."""
     if b"\0" not in head or len(head) < 2:

@@ -5,18 +5,15 @@ from itertools import groupby
 
 from rich.text import Text
 
-from vlmtune.findings import Finding, printable
+from vlmtune.findings import Finding, by_kind, printable
 
 SHOWN_OF_A_KIND = 20
 RANGES_SHOWN = 200
 
 
 def findings_text(findings: Sequence[Finding]) -> Text:
-    kinds: dict[tuple[str, str], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda finding: finding.severity):
-        kinds.setdefault((finding.severity, finding.code), []).append(finding)
     text = Text()
-    for (severity, code), alike in kinds.items():
+    for (severity, code), alike in by_kind(findings).items():
         count = f" ({len(alike)} times)" if len(alike) > 1 else ""
         text.append(f"{severity}: {code}{count}\n", "bold red" if severity == "error" else "bold yellow")
         for fix, same_fix in groupby(alike[:SHOWN_OF_A_KIND], key=lambda finding: finding.fix):

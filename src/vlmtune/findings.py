@@ -1,6 +1,7 @@
 """A problem with its place, cause and fix, and the two errors that a user is meant to see."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,6 +32,33 @@ class Finding:
     def __str__(self) -> str:
         place = f"{self.place}: " if self.place else ""
         return printable(f"{place}{self.message} Fix: {self.fix}")
+
+
+class Problem(Exception):
+    """A finding's code, message and fix. Whoever catches it knows the file and the row."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(code, message, fix)
+        self.code, self.message, self.fix = code, message, fix
+
+    def __str__(self) -> str:
+        return str(self.at())
+
+    def at(self, file: str | None = None, row: int | None = None) -> Finding:
+        return Finding(self.code, self.message, self.fix, "error", file, row)
+
+
+def faulty_rows(findings: Iterable[Finding]) -> set[tuple[str | None, int]]:
+    """The file and number of each row that has an error."""
+    return {(each.file, each.row) for each in findings if each.severity == "error" and each.row}
+
+
+def by_kind(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:
+    """Under their severity and code, errors first."""
+    kinds: dict[tuple[str, str], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda each: each.severity):
+        kinds.setdefault((finding.severity, finding.code), []).append(finding)
+    return kinds
 
 
 class InputError(Exception):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlmtune.findings import Finding
+from vlmtune.findings import Finding, faulty_rows
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,4 @@ class EvalResult:
 
 
 def bad_rows(findings: Sequence[Finding]) -> int:
-    return len({(each.file, each.row) for each in findings if each.severity == "error" and each.row})
+    return len(faulty_rows(findings))

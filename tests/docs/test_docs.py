@@ -14,9 +14,7 @@ def test_generated_tables_are_current():
 
 def test_every_finding_code_has_an_entry():
     source = "\n".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
-    codes = set(
-        re.findall(r'(?:Finding|\.finding|RowProblem|RowError|MediaError|\.warn)\(\s*"([a-z-]+)",', source)
-    )
+    codes = set(re.findall(r'(?:Finding|\.finding|RowError|MediaError|\.warn)\(\s*"([a-z-]+)",', source))
     assert len(codes) > 50
     assert (
         sorted(code for code in codes if not re.search(rf"^\|[^|]*`{code}`", EVERYTHING, re.MULTILINE)) == []

@@ -153,3 +153,11 @@ def test_resuming_refuses_other_data_or_tuning_and_allows_more_steps(tmp_path):
         vlmtune.train(output_dir=run, resume=True, data_path=other)
     assert vlmtune.train(output_dir=run, resume=True, max_steps=4).steps == 4
     assert [line["step"] for line in compare.metrics(run)] == [1, 2, 3, 4]
+
+
+def test_what_the_check_wrote_into_the_folder_is_no_run(command, tmp_path):
+    data, run = write_rows(tmp_path), tmp_path / "run"
+    flags = ("--json", run / "check.json", "--report", run / "report.html")
+    command("check", "--model_id", tiny_model("idefics3"), "--data_path", data, *flags)
+    assert sorted(file.name for file in run.iterdir()) == ["check.json", "report.html"]
+    assert len(compare.losses(compare.train("idefics3", data, run, max_steps=1))) == 1

@@ -9,6 +9,7 @@ import vlmtune
 from tests.families import compare, oracle, templates
 from tests.families.rows import IMAGE_ROWS, MIXED_ROWS, TEXT_ROWS, VIDEO_ROWS, row, write_rows
 from tests.families.tiny import FAMILIES, tiny_model
+from vlmtune.settings.rows import read_rows
 from vlmtune.tasks.chat.task import ChatTask
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -24,7 +25,7 @@ def rows_for(family):
 def encoded(family, data, **settings):
     settings = vlmtune.Settings(model_id=tiny_model(family), **compare.QUICK, **settings)
     task = ChatTask(settings)
-    examples, findings = task.prepare(task.read(settings, [str(data)]).samples)
+    examples, findings = task.prepare(read_rows(settings, [str(data)]).samples)
     assert not findings
     return task, examples
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 
+from vlmtune.settings.rows import read_rows
 from vlmtune.settings.schema import Settings
 from vlmtune.tasks.grounding.task import GroundingTask
 
@@ -60,6 +61,6 @@ def grounding_task(model, **settings):
 
 
 def examine(task, path):
-    rows = task.read(task.settings, [str(path)])
+    rows = read_rows(task.settings, [str(path)])
     examples, findings = task.prepare(rows.samples)
     return examples, rows.findings + findings

@@ -77,6 +77,19 @@ def test_published_layouts_give_the_same_tube(published, tiny_model, layout, enc
     assert [example.sample.question_type for example in examples] == kinds.get(layout, [None])
 
 
+@pytest.mark.parametrize("layout", PUBLISHED)
+def test_convert_prints_a_published_set_in_our_own_layout(published, tiny_model, command, layout):
+    published.write_text(json.dumps(PUBLISHED[layout]))
+    code, printed, _ = command("convert", published, "--task", "grounding")
+    converted = published.with_name("converted.jsonl")
+    converted.write_text(printed)
+    examples, findings = examine(grounding_task(tiny_model), converted)
+    assert (code, findings) == (0, [])
+    sample = examples[0].sample
+    assert (sample.sentence, sample.interval) == ("red bar", range(10, 24))
+    assert sample.track.boxes.tolist() == BOXES
+
+
 def test_what_is_loose_in_a_published_set_is_a_warning(published, tiny_model):
     loose = {"caption": "ball", **SIZE, **HCSTVG, "img_num": 60, "bbox": [[-5, 0, 30, 20]] * 14}
     published.write_text(json.dumps({"77.mp4": loose}))

@@ -15,6 +15,7 @@ from vlmtune.packing import loss as losses
 from vlmtune.packing.attention import packed_attention, varlen_indices
 from vlmtune.packing.layout import PackLayout
 from vlmtune.packing.tree import cut_into_passes, grow_tree
+from vlmtune.settings.rows import read_rows
 from vlmtune.tasks.base import Step
 from vlmtune.tasks.chat.task import ChatTask
 
@@ -123,7 +124,7 @@ dialogues = st.builds(
 @given(rows=st.lists(dialogues, min_size=2, max_size=5))
 def test_no_packed_row_can_affect_another(task, tmp_path_factory, rows):
     data = write_rows(tmp_path_factory.getbasetemp() / "packing", rows)
-    examples, _ = task.prepare(task.read(task.settings, [str(data)]).samples)
+    examples, _ = task.prepare(read_rows(task.settings, [str(data)]).samples)
 
     def final_states(examples):
         found = []
@@ -175,7 +176,7 @@ def test_half_precision_on_a_cpu_attends_in_float32_and_returns_its_own_dtype():
 
 def test_the_last_feed_forward_runs_once_at_each_supervised_position_and_nowhere_else(task, tmp_path):
     rows = [row("<image>what is this", answer, image=["a.png"]) for answer in ("red red", "red blue")]
-    examples, _ = task.prepare(task.read(task.settings, [str(write_rows(tmp_path, rows))]).samples)
+    examples, _ = task.prepare(read_rows(task.settings, [str(write_rows(tmp_path, rows))]).samples)
     batch, seen = task.collate(examples, Step(1, 0, examples)), []
     with task.module.blocks[-1].mlp.up_proj.register_forward_pre_hook(
         lambda _, x: seen.append(x[0].shape[1])

@@ -123,3 +123,12 @@ def test_families_whose_passes_differ_most(tmp_path, settings, alone, family, en
     assert_same_run(
         Run(tmp_path / "run", 2, settings(2, parallel=engine, **changes)).succeeded(), alone(**changes)
     )
+
+
+def test_the_lead_alone_writes_the_steps_to_tensorboard(tmp_path, settings):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder = Run(tmp_path / "run", 2, settings(2, report_to="tensorboard", max_steps=2)).succeeded()
+    (events,) = (folder / "logs").iterdir()
+    logged = [each.value for each in EventAccumulator(str(events)).Reload().Scalars("train/loss")]
+    assert logged == pytest.approx([line["loss"] for line in json_lines(folder / "metrics.jsonl")])

@@ -21,7 +21,7 @@ from tests.reading.rows import (
 from vlmtune.data.locating import is_hub_name
 from vlmtune.data.options import ReadOptions
 from vlmtune.data.reading import read_samples
-from vlmtune.data.records import read_records
+from vlmtune.data.records import file_records
 
 
 @pytest.mark.parametrize("layout", [llava, plain])
@@ -62,7 +62,7 @@ def test_several_files_keep_their_own_rows_and_folders(tmp_path):
 
 def test_records_are_raw(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"Boxes": [[1, 2.50]]}\n{oops\n')
-    good, bad = read_records(str(tmp_path / "a.jsonl"), ReadOptions())
+    good, bad = file_records(str(tmp_path / "a.jsonl"), ReadOptions(), print)
     assert (good.value, good.folder, good.problem) == ({"Boxes": [[1, 2.5]]}, str(tmp_path), None)
     assert (bad.problem.code, bad.problem.row) == ("bad-json", 2)
 

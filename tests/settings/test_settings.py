@@ -24,6 +24,8 @@ FORMS = {
     "crlf": CLEAN.replace("\n", "\r\n\r\n").encode(),
     "tabs": CLEAN.replace(": ", ":\t").replace("\n", "\t\n").encode(),
     "document": f"---\n# mine\n{CLEAN}seed:\n...\n".encode(),
+    "from a web page": CLEAN.replace(": ", ":\xa0").encode(),
+    "from a chat": f"```yaml\n{CLEAN}```\n".encode(),
     "old names": CLEAN.replace("lora_r", "lora_rank").encode(),
 }
 

@@ -14,16 +14,11 @@ from vlmtune.engine.parallel.world import World
 from vlmtune.engine.plan import Plan, hold_out
 from vlmtune.findings import Finding, InputError
 from vlmtune.results import CheckResult
+from vlmtune.settings.rows import read_rows
 from vlmtune.settings.schema import Settings
-from vlmtune.tasks.base import Example, Task
+from vlmtune.tasks.base import Example, Task, without_errors
 from vlmtune.tasks.registry import task_class
 from vlmtune.tuning.device import prepare_device
-from vlmtune.tuning.sharding import return_freed_memory
-
-
-def without_errors(examples: Sequence[Example], findings: Sequence[Finding]) -> list[Example]:
-    bad = {(finding.file, finding.row) for finding in findings if finding.severity == "error"}
-    return [example for example in examples if (example.sample.file, example.sample.row) not in bad]
 
 
 @dataclass
@@ -79,19 +74,16 @@ class Inspection:
             raise InputError(
                 Finding("conflicting-settings", "eval_data_path and eval_fraction are both set.", "Keep one.")
             )
-        with self._loading():
-            kind = task_class(settings)
-        training = kind.read(settings, settings.data_path)
-        held_out = kind.read(settings, settings.eval_data_path) if settings.eval_data_path else None
-        self.rows = training.count
+        training = read_rows(settings, settings.data_path)
+        held_out = read_rows(settings, settings.eval_data_path) if settings.eval_data_path else None
+        self.rows = training.rows
         self.findings += training.findings + (held_out.findings if held_out else [])
         self._require_rows(training.samples)
         self._require_agreement([len(each.samples) for each in (training, held_out) if each])
 
         with self._loading():
-            self.task = task = kind(settings)
+            self.task = task = task_class(settings)(settings)
         prepare_device(settings, task.device)
-        return_freed_memory(settings)
         self.training, findings = prepare_together(self.world, task.prepare, training.samples)
         self.findings += findings
         if held_out:

@@ -11,13 +11,11 @@ from rich.table import Table
 
 from vlmtune import api
 from vlmtune.cli.flags import given_settings
-from vlmtune.console import console, duration, say
+from vlmtune.console import console, duration, output, say
 from vlmtune.finding_text import findings_text
 from vlmtune.findings import Finding, InputError, printable
 from vlmtune.results import CheckResult, TrainResult
 from vlmtune.settings.run_file import RUN_FILE, gather_settings
-
-output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _write(path: str | Path, text: str) -> None:
@@ -80,11 +78,10 @@ def check(arguments: Namespace) -> int:
 
 def convert(arguments: Namespace) -> int:
     from vlmtune.data.export import to_record
-    from vlmtune.data.reading import read_samples
-    from vlmtune.settings.read_options import read_options
+    from vlmtune.settings.rows import read_rows
 
     settings = gather_settings(None, given_settings(arguments) | {"data_path": arguments.data})
-    reading = read_samples(settings.data_path, read_options(settings))
+    reading = read_rows(settings, settings.data_path)
     for sample in reading.samples:
         sys.stdout.buffer.write(_json_line(to_record(sample, arguments.to)).encode())
     sys.stdout.flush()

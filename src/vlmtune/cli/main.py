@@ -10,7 +10,7 @@ from importlib.metadata import version
 from vlmtune.cli import commands
 from vlmtune.cli.flags import refuse_unknown, with_underscores
 from vlmtune.cli.parser import build_parser
-from vlmtune.console import console, say
+from vlmtune.console import console, output, say
 from vlmtune.engine.parallel.launch import Echo, started_ranks
 from vlmtune.finding_text import findings_text
 from vlmtune.findings import InputError, RunError
@@ -48,11 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _only_the_lead_speaks() -> Iterator[None]:
     """Until this ends, so that any rank can report its own failure."""
-    console.quiet = commands.output.quiet = bool(started_ranks() and int(os.environ["RANK"]))
+    console.quiet = output.quiet = bool(started_ranks() and int(os.environ["RANK"]))
     try:
         yield
     finally:
-        console.quiet = commands.output.quiet = False
+        console.quiet = output.quiet = False
 
 
 def _run(arguments: list[str]) -> int:

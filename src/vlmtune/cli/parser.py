@@ -36,7 +36,7 @@ def build_parser() -> Parser:
     convert.add_argument(
         "--to", choices=("messages", "llava"), default="messages", help="the layout to print"
     )
-    add_settings(convert, READING_FILES)
+    add_settings(convert, ("task", *READING_FILES))
 
     evaluate = command(
         "eval", "Generate answers and score them, beside the base model's.", "RUN --data_path F [flags]"

@@ -4,7 +4,9 @@ import base64
 import re
 from typing import Any, Literal
 
+from vlmtune.data.grounding_sample import GroundingSample
 from vlmtune.data.marks import MARK
+from vlmtune.data.reading import TextSample
 from vlmtune.data.sample import Sample
 from vlmtune.media.sources import STILL_SUFFIXES, MediaSource, VideoSource
 
@@ -20,8 +22,30 @@ _MEDIA_TYPES = {
 }
 
 
-def to_record(sample: Sample, layout: Literal["messages", "llava"]) -> dict[str, Any]:
-    """Paths are absolute, and embedded media become data: URIs."""
+def to_record(
+    sample: Sample | TextSample | GroundingSample, layout: Literal["messages", "llava"]
+) -> dict[str, Any]:
+    """Paths are absolute, and embedded media become data: URIs. Only a dialogue has several layouts."""
+    if isinstance(sample, TextSample):
+        return {"text": sample.text}
+    return _dialogue(sample, layout) if isinstance(sample, Sample) else _tube(sample)
+
+
+def _tube(sample: GroundingSample) -> dict[str, Any]:
+    interval, clip = sample.interval, sample.clip
+    record = {"video": _video(sample.video), "sentence": sample.sentence}
+    record |= {"start": interval.start, "end": interval.stop}
+    # With the nearest box on each side, between which the ends of the interval may lie.
+    frames, boxes = sample.track.frames, sample.track.boxes
+    kept = slice(
+        max(0, frames.searchsorted(interval.start, "right") - 1), frames.searchsorted(interval[-1]) + 1
+    )
+    record["boxes"] = dict(zip(map(str, frames[kept]), boxes[kept].tolist(), strict=True))
+    record |= {"clip_start": clip.start, "clip_end": clip.stop} if clip else {}
+    return record | ({"question_type": sample.question_type} if sample.question_type else {})
+
+
+def _dialogue(sample: Sample, layout: str) -> dict[str, Any]:
     images = [_place(image) for image in sample.images]
     videos = [_video(video) for video in sample.videos]
     record: dict[str, Any] = {}

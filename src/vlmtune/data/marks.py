@@ -73,7 +73,7 @@ def prompt_sample(
     except RowError as error:
         errors = [error]
     if errors:
-        raise InputError(*(error.at(None, None) for error in errors))
+        raise InputError(*(error.at() for error in errors))
     return sample
 
 

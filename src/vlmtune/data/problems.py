@@ -2,7 +2,7 @@
 
 import reprlib
 
-from vlmtune.findings import Finding, InputError
+from vlmtune.findings import Finding, InputError, Problem
 
 MAX_ROW_SIZE = 64 << 20
 MAX_NESTING = 100
@@ -11,17 +11,8 @@ MAX_EXPANSION = 200
 EXPANSION_ALLOWANCE = 256 << 20
 
 
-class RowError(Exception):
-    """Has a finding's code, message and fix. Whoever catches it knows the file and row."""
-
-    def __init__(self, code: str, message: str, fix: str) -> None:
-        super().__init__(code, message, fix)
-        self.code = code
-        self.message = message
-        self.fix = fix
-
-    def at(self, file: str | None, row: int | None) -> Finding:
-        return Finding(self.code, self.message, self.fix, "error", file, row)
+class RowError(Problem):
+    """The fault is the row's own."""
 
 
 def row_too_large() -> RowError:

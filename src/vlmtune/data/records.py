@@ -16,7 +16,7 @@ from vlmtune.data.options import ReadOptions
 from vlmtune.data.problems import MAX_ROW_SIZE, MAX_TEXT_FILE_BYTES, RowError, check_expansion, row_too_large
 from vlmtune.data.sample import Row
 from vlmtune.data.table_rows import find_header, table_rows
-from vlmtune.decoding import decode_with_notice
+from vlmtune.decoding import decode_with_notice, without_fence
 from vlmtune.findings import Finding, InputError
 
 _ARROW_SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -47,13 +47,8 @@ class Record(Row):
     problem: Finding | None = None
 
 
-def read_records(path: str, options: ReadOptions, warn: Warn = lambda finding: None) -> Iterator[Record]:
-    """The rows of a file, folder, pattern or Hub data set. A problem with a whole file raises InputError."""
-    for file in locate(path, options):
-        yield from file_records(file, options, warn)
-
-
 def locate(path: str, options: ReadOptions) -> list[str]:
+    """The files of a file name, folder or pattern, or the name of a Hub data set."""
     try:
         return [path] if is_hub_name(path) else data_files(path, options.dataset_split)
     except (OSError, ValueError) as error:
@@ -61,7 +56,7 @@ def locate(path: str, options: ReadOptions) -> list[str]:
 
 
 def file_records(file: str, options: ReadOptions, warn: Warn) -> Iterator[Record]:
-    """The rows of one result of `locate`."""
+    """The rows of one result of `locate`. A problem with the whole file raises InputError."""
     if is_hub_name(file):
         from vlmtune.data.arrow_rows import hub_rows
 
@@ -107,15 +102,7 @@ def _file_values(file: str, options: ReadOptions, warn: Warn) -> Iterator[Any]:
         warn(notice)
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    yield from _text_values(_without_fence(text), file, options)
-
-
-def _without_fence(text: str) -> str:
-    """Data copied from a chat or a web page comes inside a Markdown code block."""
-    opening = re.match(r"\s*+```\w*+ *+\n", text)
-    if opening is None or not text.rstrip().endswith("\n```"):
-        return text
-    return "\n" * opening[0].count("\n") + text[opening.end() :].rstrip().removesuffix("```")
+    yield from _text_values(without_fence(text), file, options)
 
 
 def _read_whole(stream: io.BufferedReader, is_gzip: bool, file: str) -> bytes:

@@ -18,10 +18,11 @@ from vlmtune.settings.run_file import FORMAT_VERSION, RUN_FILE, require_known_fo
 
 METRICS, SUMMARY, PROGRESS = "metrics.jsonl", "summary.json", "progress.json"
 FINDINGS, PREDICTIONS = "check.json", "predictions.jsonl"
+REPORT = "report.html"
 PARTIAL = ".partial-"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 MODEL_FILES = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)")
-OWN_FILES = (RUN_FILE, METRICS, SUMMARY, FINDINGS, PREDICTIONS, "report.html")
+OWN_FILES = (RUN_FILE, METRICS, SUMMARY, FINDINGS, PREDICTIONS, REPORT)
 
 
 class RunFolder:
@@ -37,8 +38,8 @@ class RunFolder:
         ]
 
     def holds_a_run(self) -> bool:
-        """A run.yaml alone may be the user's own settings, waiting for their run."""
-        return any(file.name != RUN_FILE for file in self.run_files())
+        """The user's own settings, and what `check` wrote about them, may be waiting there for their run."""
+        return any(file.name not in (RUN_FILE, FINDINGS, REPORT) for file in self.run_files())
 
     def checkpoints(self) -> list[Path]:
         found = [

@@ -35,7 +35,9 @@ def trackers(settings: Settings, folder: Path, done: int, interval: int) -> Iter
                 return
             section = "train" if "loss" in event else "eval"
             values = {
-                f"{section}/{name.removeprefix('eval_')}": v for name, v in event.items() if name != "step"
+                f"{section}/{name.removeprefix('eval_')}": value
+                for name, value in event.items()
+                if name not in ("step", "rank_tokens")
             }
             for name, value in values.items() if writer else ():
                 writer.add_scalar(name, value, event["step"])  # type: ignore[union-attr]

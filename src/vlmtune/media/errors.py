@@ -1,17 +1,10 @@
 """The error of a picture or clip that cannot be used."""
 
+from vlmtune.findings import Problem
 
-class MediaError(Exception):
-    """Has a finding's code, message and fix. The caller knows the row."""
 
-    def __init__(self, code: str, message: str, fix: str) -> None:
-        super().__init__(code, message, fix)
-        self.code = code
-        self.message = message
-        self.fix = fix
-
-    def __str__(self) -> str:
-        return f"{self.message} Fix: {self.fix}"
+class MediaError(Problem):
+    """The fault is the medium's, whichever rows name it."""
 
 
 def undecodable(location: str, reason: object) -> MediaError:

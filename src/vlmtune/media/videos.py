@@ -71,19 +71,6 @@ def read_timeline(source: VideoSource) -> Timeline:
     return timeline_of(open_reel(source))
 
 
-def read_frames(source: VideoSource, indices: Sequence[int]) -> np.ndarray:
-    """Frames by their number in the whole video, from 0, in the order given and with any repeats."""
-    reel = open_reel(source)
-    numbers, order = np.unique(np.asarray(indices, dtype=np.int64), return_inverse=True)
-    total = len(reel.times)
-    if not len(numbers) or numbers[0] < 0 or numbers[-1] >= total:
-        wanted = f"frames {numbers[0]} to {numbers[-1]}" if len(numbers) else "no frame"
-        message = f"{source.location} has frames 0 to {total - 1}, and the row asks for {wanted}."
-        raise MediaError("outside-video", message, "Use frame numbers inside the video, counted from 0.")
-    frames = _stack(reel, numbers.tolist(), source)
-    return frames if np.array_equal(numbers, indices) else frames[order]
-
-
 def open_reel(source: VideoSource) -> Reel:
     if frames := listed_frames(source):
         return FrameList(frames, source.fps)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmtune.findings import Finding
+from vlmtune.findings import Finding, by_kind
 
 SHOWN_OF_A_KIND = 8
 
@@ -19,10 +19,10 @@ class FindingGroup:
 
 
 def grouped(findings: Sequence[Finding]) -> list[FindingGroup]:
-    kinds: dict[tuple[str, str], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda each: each.severity):
-        kinds.setdefault((finding.severity, finding.code), []).append(finding)
-    return [FindingGroup(*kind, len(alike), _lines(alike[:SHOWN_OF_A_KIND])) for kind, alike in kinds.items()]
+    return [
+        FindingGroup(*kind, len(alike), _lines(alike[:SHOWN_OF_A_KIND]))
+        for kind, alike in by_kind(findings).items()
+    ]
 
 
 def _lines(findings: list[Finding]) -> list[tuple[str, str, str]]:

@@ -8,13 +8,12 @@ from time import monotonic
 from vlmtune.console import notice
 from vlmtune.data.sample import Row
 from vlmtune.engine.events import Event, Follower
-from vlmtune.engine.run_folder import RunFolder
+from vlmtune.engine.run_folder import REPORT, RunFolder
 from vlmtune.report.markup import document
 from vlmtune.report.model_card import CARD, is_replaceable, model_card
 from vlmtune.report.run_files import RunFiles
 from vlmtune.report.run_page import State, run_fragment
 
-REPORT = "report.html"
 SECONDS_BETWEEN_REWRITES = 15
 # Where rewriting is slow, as on a network disk, it happens less often.
 MOST_SHARE_OF_TIME = 0.002

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from vlmtune.decoding import decode_text
+from vlmtune.decoding import decode_text, without_fence
 from vlmtune.findings import Finding, InputError
 
 MAX_BYTES = 256 * 1024
@@ -25,8 +25,10 @@ def read_yaml(path: str) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise refuse(f"It is over {MAX_BYTES // 1024} KiB.", "If this is the data, pass it as --data_path.")
 
-    text = _without_tabs(decode_text(raw, path))
+    text = without_fence(_without_tabs(decode_text(raw, path)))
     try:
+        if "\xa0" in text and not _is_mapping(text):  # web pages indent with no-break spaces
+            text = text.replace("\xa0", " ")
         _check_shape(yaml.compose(text, yaml.SafeLoader))
         values = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
@@ -41,6 +43,13 @@ def read_yaml(path: str) -> dict[str, Any]:
         fix = "Write one `name: value` a line. If this is the data, pass it as --data_path."
         raise refuse("It does not hold named settings.", fix)
     return {str(name): value for name, value in (values or {}).items()}
+
+
+def _is_mapping(text: str) -> bool:
+    try:
+        return isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode)
+    except yaml.YAMLError:
+        return False
 
 
 def _without_tabs(text: str) -> str:

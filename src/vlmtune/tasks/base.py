@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from vlmtune.data.sample import Row
-from vlmtune.findings import Finding
+from vlmtune.findings import Finding, faulty_rows
 from vlmtune.settings.schema import Settings
 from vlmtune.tuning.clock import Clock
 from vlmtune.tuning.device import find_device, find_dtype
@@ -28,6 +28,9 @@ class Example:
     media: tuple[str, ...]
     # A hash of its whole content, by which duplicates and changed data are found.
     identity: int
+
+
+Checked = TypeVar("Checked", bound=Example)
 
 
 @dataclass(frozen=True)
@@ -56,17 +59,13 @@ class Prediction:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Rows:
-    """What a task read: the sound rows, the findings about all, and how many records there were."""
-
-    samples: Sequence[Any]
-    findings: list[Finding]
-    count: int
+def without_errors(examples: Sequence[Checked], findings: Sequence[Finding]) -> list[Checked]:
+    faulty = faulty_rows(findings)
+    return [example for example in examples if (example.sample.file, example.sample.row) not in faulty]
 
 
 class Task(ABC):
-    """Called in this order: `read`, `prepare`, `load`, `check_model`, `start`, and then steps."""
+    """Called in this order: `prepare`, `load`, `check_model`, `start`, and then steps."""
 
     # Set by `load`. `module(batch)` returns the batch's share of its step's loss; `model` is inside it.
     module: torch.nn.Module
@@ -84,10 +83,6 @@ class Task(ABC):
         self.clock = Clock(self.device)
         # Counts of work done and saved, for the run's summary.
         self.work: Counter[str] = Counter()
-
-    @classmethod
-    @abstractmethod
-    def read(cls, settings: Settings, paths: Sequence[str]) -> Rows: ...
 
     @abstractmethod
     def prepare(self, samples: Sequence[Any]) -> tuple[list[Any], list[Finding]]:

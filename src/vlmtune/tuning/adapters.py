@@ -16,7 +16,6 @@ from vlmtune.findings import Finding, InputError
 from vlmtune.tuning.loading import explained
 from vlmtune.tuning.parts import is_lora
 
-ADAPTER_CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 # Levels of nesting that transformers has added, moved or removed between versions.
 WRAPPERS = {"model", "language_model", "text_model", "vision_model", "base_layer"}

@@ -15,7 +15,7 @@ from vlmtune.console import notice
 from vlmtune.findings import Finding, InputError
 from vlmtune.settings.schema import Settings
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 
 
 def find_device(settings: Settings) -> torch.device:
@@ -56,17 +56,21 @@ def prepare_device(settings: Settings, device: torch.device) -> None:
             torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     elif settings.tf32:
         notice(f"tf32 has no effect on {device.type}.")
-    if device.type == "cpu":
-        _keep_freed_memory()
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and every step then pays for fresh zeroed pages."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        _tune_allocator(settings, device)
+
+
+def _tune_allocator(settings: Settings, device: torch.device) -> None:
+    mallopt = ctypes.CDLL("libc.so.6").mallopt
+    if device.type == "cpu":
+        # glibc returns each large tensor to the kernel, and every step then pays for fresh zeroed pages.
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(M_ARENA_MAX, 1)
+    if settings.parallel not in (None, "ddp"):
+        # A sharding engine frees large tensors all the time, and their holes would outgrow what it saves.
+        mallopt(M_MMAP_MAX, 2**16)
+        mallopt(M_MMAP_THRESHOLD, 2**18)
 
 
 def free_memory(device: torch.device) -> int:

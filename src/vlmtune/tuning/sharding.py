@@ -5,7 +5,6 @@ transformers maps a checkpoint into memory without reading it, as long as it nee
 
 import ctypes
 import mmap
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,19 +18,9 @@ from vlmtune.settings.schema import Settings
 from vlmtune.tuning.blocks import blocks_of
 from vlmtune.tuning.loading import empty_model
 
-M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4
-
 
 def shards_weights(settings: Settings) -> bool:
     return settings.parallel in ("fsdp", "zero3")
-
-
-def return_freed_memory(settings: Settings) -> None:
-    """A sharding engine frees large tensors all the time. In glibc's heap their holes outgrow what it saves."""
-    if settings.parallel not in (None, "ddp") and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(M_MMAP_MAX, 2**16)
-        mallopt(M_MMAP_THRESHOLD, 2**18)
 
 
 def steady_blocks(model: Any, family: Family) -> list[torch.nn.Module]:

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from vlmtune.data.grounding import read_grounding
 from vlmtune.data.grounding_sample import GroundingSample
 from vlmtune.data.locating import is_hub_name
-from vlmtune.data.reading import Reading, TextSample, read_samples, read_texts
+from vlmtune.data.reading import Reading, TextSample
 from vlmtune.findings import InputError
 from vlmtune.report.answers import true_tube
 from vlmtune.report.finding_groups import grouped, short_place
 from vlmtune.report.markup import fragment
 from vlmtune.report.thumbnails import Strip, strips
-from vlmtune.settings.read_options import read_options
+from vlmtune.settings.rows import read_rows
 from vlmtune.settings.run_file import gather_settings
 from vlmtune.settings.schema import Settings
 from vlmtune.ui.form import Values
@@ -56,10 +55,7 @@ def rows_page(given: Values, page: int, read_again: bool) -> tuple[str, int, int
 @lru_cache(maxsize=1)
 def _reading(settings_json: str) -> Reading[Any]:
     settings = Settings(**json.loads(settings_json))
-    paths, options = settings.data_path, read_options(settings)
-    if settings.task == "grounding":
-        return read_grounding(paths, options, settings.vidor_annotation_folder)
-    return read_texts(paths, options) if settings.task == "denoise" else read_samples(paths, options)
+    return read_rows(settings, settings.data_path)
 
 
 def _contents(sample: Any) -> tuple[list[Strip], Sequence[tuple[str, str]]]:

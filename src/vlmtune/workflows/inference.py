@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from vlmtune.checks.inspection import without_errors
 from vlmtune.console import console, notice
+from vlmtune.data.reading import Reading
 from vlmtune.engine.backend import Backend
 from vlmtune.engine.evaluation import Assessment, assess, prediction_records
 from vlmtune.finding_text import findings_text
 from vlmtune.findings import Finding, InputError
 from vlmtune.media.errors import MediaError
 from vlmtune.results import CheckResult, EvalResult
+from vlmtune.settings.rows import read_rows
 from vlmtune.settings.schema import Settings
-from vlmtune.tasks.base import Rows
+from vlmtune.tasks.base import without_errors
 from vlmtune.tasks.registry import task_class
 from vlmtune.tuning.loading import load_config, load_weights, model_source
 from vlmtune.tuning.tuned_model import attach_adapter
@@ -49,20 +50,19 @@ def evaluate(run: str, overrides: dict[str, Any], with_base: bool = True) -> Eva
     )
 
 
-def _read(settings: Settings, paths: Sequence[str], inherited: list[str]) -> Rows:
+def _read(settings: Settings, paths: Sequence[str], inherited: list[str]) -> Reading[Any]:
     """The run's media folders serve other data only if its media are not beside it."""
-    kind = task_class(settings)
     if any(getattr(settings, name) for name in inherited):
-        rows = kind.read(settings.model_copy(update=dict.fromkeys(inherited)), paths)
+        rows = read_rows(settings.model_copy(update=dict.fromkeys(inherited)), paths)
         media = (source for sample in rows.samples for source in getattr(sample, "media", ()))
         if (first := next(media, None)) and Path(first.location).exists():
             return rows
-    return kind.read(settings, paths)
+    return read_rows(settings, paths)
 
 
-def _assess(opened: OpenedRun, settings: Settings, rows: Rows, show_findings: bool) -> Assessment:
+def _assess(opened: OpenedRun, settings: Settings, rows: Reading[Any], show_findings: bool) -> Assessment:
     def require_sound(findings: list[Finding], usable: Sequence[object]) -> None:
-        result = CheckResult.of(rows.count, findings, settings.on_bad_row == "skip")
+        result = CheckResult.of(rows.rows, findings, settings.on_bad_row == "skip")
         if not result.ok:
             raise InputError(*result.findings)
         if not usable:
@@ -101,7 +101,7 @@ def predict(
     try:
         return task.predict(prompt, images, videos, **options)
     except MediaError as error:
-        raise InputError(Finding(error.code, error.message, error.fix)) from None
+        raise InputError(error.at()) from None
 
 
 @quiet_libraries()

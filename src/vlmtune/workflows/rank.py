@@ -5,9 +5,7 @@ import os
 import sys
 from dataclasses import asdict
 
-from rich.console import Console
-
-from vlmtune.console import console
+from vlmtune.console import console, output
 from vlmtune.engine.parallel.launch import JOB, Echo, launcher_folder, send_outcome
 from vlmtune.findings import InputError, RunError
 from vlmtune.settings.schema import Settings
@@ -27,7 +25,6 @@ def main() -> int:
         else:
             from vlmtune.workflows.checking import check
 
-            output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
             result = asdict(check(settings, output if job["shown"] else None))
     except Echo as echo:
         return echo.code

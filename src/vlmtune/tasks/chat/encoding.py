@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from vlmtune.data.problems import RowError
 from vlmtune.data.sample import IMAGE_MARK, VIDEO_MARK, Sample
 from vlmtune.families.spec import Family, Kind
 from vlmtune.findings import Finding, InputError
@@ -20,7 +21,7 @@ from vlmtune.settings.schema import Settings
 from vlmtune.tasks.chat.media_inputs import MediaInputs
 from vlmtune.tasks.chat.strand_cache import Chunk, StrandCache
 from vlmtune.tasks.chat.strands import Answer, ChatExample, Medium, Strand
-from vlmtune.tasks.chat.template import OWN_TEMPLATE, ChatTemplate, RowProblem, Transcript
+from vlmtune.tasks.chat.template import OWN_TEMPLATE, ChatTemplate, Transcript
 
 Surveyed = Mapping[MediaSource, MediaInfo | MediaError]
 # Special tokens that are meant to be typed: the brackets of boxes and of what they refer to.
@@ -74,8 +75,8 @@ class Encoder:
             try:
                 if not problems:
                     chunk.append((sample, self._media(sample, surveyed)))
-            except RowProblem as problem:
-                findings.append(sample.finding(*problem.args))
+            except RowError as problem:
+                findings.append(problem.at(sample.file, sample.row))
 
         examples = []
         for whole in self.cache.recall(chunk) or self._encode_afresh(chunk, findings):
@@ -95,8 +96,8 @@ class Encoder:
             try:
                 transcripts = self.template.transcripts(sample.turns)
                 rows.append((sample, [self._expand(each, sample, media) for each in transcripts]))
-            except RowProblem as problem:
-                findings.append(sample.finding(*problem.args))
+            except RowError as problem:
+                findings.append(problem.at(sample.file, sample.row))
         encodings = iter(self._tokenize([part.text for _, parts in rows for part in parts]))
         encoded = [[self._strand(sample, part, next(encodings)) for part in parts] for sample, parts in rows]
         if len(encoded) == len(chunk):
@@ -135,7 +136,7 @@ class Encoder:
                 )
         for source in sample.media:
             if isinstance(error := surveyed[source], MediaError):
-                problems.append(sample.finding(error.code, error.message, error.fix))
+                problems.append(error.at(sample.file, sample.row))
         for number, turn in enumerate(sample.turns, 1):
             if typed := self.find_control_token.search(turn.text):
                 message = f"Turn {number} holds {typed.group()}, which the model reads as a special token."
@@ -175,7 +176,7 @@ class Encoder:
             message = (
                 f"The template writes {len(found)} placeholders for {sum(map(len, waiting.values()))} media."
             )
-            raise RowProblem("template-drops-text", message, f"Keep media in user turns. {OWN_TEMPLATE}")
+            raise RowError("template-drops-text", message, f"Keep media in user turns. {OWN_TEMPLATE}")
         if not found:
             return _Expanded(transcript, transcript.text, (), [])
         texts = ([medium.expansion.text for medium in waiting[kind]] for kind in ("image", "video"))

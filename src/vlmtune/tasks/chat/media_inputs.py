@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from vlmtune.data.problems import RowError
 from vlmtune.families.spec import TOKEN_INPUTS, Family, Kind, Tensors
 from vlmtune.media.images import load_image
 from vlmtune.media.sources import ImageSource
 from vlmtune.media.survey import MediaInfo
 from vlmtune.media.videos import FrameSampling, load_video
 from vlmtune.tasks.chat.strands import Expansion, Medium
-from vlmtune.tasks.chat.template import RowProblem
 from vlmtune.tuning.loading import tokenizer_of
 
 # Tensors this small describe a medium, as a grid's shape does; larger ones are its pixels.
@@ -93,7 +93,7 @@ class MediaInputs:
             return self._process(kind, info, alone, blank(kind, info))
         except (ValueError, RuntimeError, ZeroDivisionError, IndexError) as error:
             message = f"The processor refuses this {kind} of {info.width}x{info.height} pixels: {error}"
-            raise RowProblem("processor-refuses", message, f"Resize or crop the {kind}.") from None
+            raise RowError("processor-refuses", message, f"Resize or crop the {kind}.") from None
 
     def _read_expansion(self, output: dict[str, Any]) -> Expansion:
         tokenizer = tokenizer_of(self.processor)
@@ -110,7 +110,7 @@ class MediaInputs:
         message = (
             f"The processor writes {text[:60]!r} for a medium, which lacks the model's placeholder token."
         )
-        raise RowProblem("placeholder-count", message, "Use the processor that was saved with this model.")
+        raise RowError("placeholder-count", message, "Use the processor that was saved with this model.")
 
 
 def _media_tensors(output: dict[str, Any]) -> Tensors:

@@ -11,7 +11,7 @@ import torch
 
 from vlmtune.console import notice, progress
 from vlmtune.data.marks import prompt_sample
-from vlmtune.data.reading import read_samples
+from vlmtune.data.problems import RowError
 from vlmtune.data.sample import IMAGE_MARK, Sample, Turn
 from vlmtune.families.registry import family_of
 from vlmtune.findings import Finding, InputError
@@ -19,9 +19,8 @@ from vlmtune.media.sources import ImageSource
 from vlmtune.media.survey import survey
 from vlmtune.media.videos import FrameSampling
 from vlmtune.packing.tree import cut_into_passes
-from vlmtune.settings.read_options import read_options
 from vlmtune.settings.schema import Settings
-from vlmtune.tasks.base import Prediction, Rows, Step, Task
+from vlmtune.tasks.base import Prediction, Step, Task
 from vlmtune.tasks.chat import model_check, self_test
 from vlmtune.tasks.chat.augmentation import random_crop
 from vlmtune.tasks.chat.batches import Batch, Collator, padding_groups
@@ -32,7 +31,7 @@ from vlmtune.tasks.chat.media_inputs import MediaInputs, gradient_picture
 from vlmtune.tasks.chat.pass_budget import PassBudget
 from vlmtune.tasks.chat.scores import score_answers
 from vlmtune.tasks.chat.strands import IGNORED, ChatExample, Medium, Strand
-from vlmtune.tasks.chat.template import ChatTemplate, RowProblem
+from vlmtune.tasks.chat.template import ChatTemplate
 from vlmtune.tasks.chat.tower import Tower
 from vlmtune.tuning import parts
 from vlmtune.tuning.loading import load_config, load_processor, model_source
@@ -61,11 +60,6 @@ class ChatTask(Task):
 
     def _make_template(self) -> ChatTemplate:
         return ChatTemplate(self.processor, takes_media=bool(self.family.takes))
-
-    @classmethod
-    def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:
-        reading = read_samples(paths, read_options(settings))
-        return Rows(reading.samples, reading.findings, reading.rows)
 
     def prepare(self, samples: Sequence[Sample]) -> tuple[list[ChatExample], list[Finding]]:
         sources = dict.fromkeys(source for sample in samples for source in sample.media)
@@ -209,8 +203,8 @@ class ChatTask(Task):
         try:
             media = self.encoder.checked_media(sample, survey(sample.media, self.sampling))
             strand = self.encoder.prompt(sample, len(sample.turns), media)
-        except RowProblem as problem:
-            raise InputError(Finding(*problem.args)) from None
+        except RowError as problem:
+            raise InputError(problem.at()) from None
         example = ChatExample(sample, strand.length, (), 0, (strand,))
         if errors := [finding for finding in self.check_model([example]) if finding.severity == "error"]:
             raise InputError(*errors)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from vlmtune.data.marks import split_marks
+from vlmtune.data.problems import RowError
 from vlmtune.data.sample import IMAGE_MARK, VIDEO_MARK, Turn
 from vlmtune.findings import Finding, InputError
 from vlmtune.tuning.loading import tokenizer_of
@@ -14,10 +15,6 @@ from vlmtune.tuning.loading import tokenizer_of
 MARK_KINDS = {IMAGE_MARK: "image", VIDEO_MARK: "video"}
 PROBE = (Turn("user", "Which word?"), Turn("assistant", "Quince"))
 OWN_TEMPLATE = "Pass a corrected template with --chat_template FILE."
-
-
-class RowProblem(Exception):
-    """Why one row cannot be encoded: a finding's code, message and fix."""
 
 
 class Span(NamedTuple):
@@ -45,8 +42,8 @@ class ChatTemplate:
             raise InputError(Finding("no-chat-template", "The model has no chat template.", fix))
         try:
             self._learn_how_a_turn_ends()
-        except RowProblem as problem:
-            raise InputError(Finding(*problem.args)) from None
+        except RowError as problem:
+            raise InputError(problem.at()) from None
 
     def render(self, turns: Sequence[Turn], as_prompt: bool = False) -> str:
         messages = [{"role": turn.role, "content": self._content(turn.text)} for turn in turns]
@@ -56,7 +53,7 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError, ValueError) as error:
             fix = f"Change the row as the template asks. {OWN_TEMPLATE}"
-            raise RowProblem("template-refuses", f"The chat template fails: {error}", fix) from None
+            raise RowError("template-refuses", f"The chat template fails: {error}", fix) from None
 
     def _content(self, text: str) -> Any:
         if not self.takes_media:
@@ -68,7 +65,7 @@ class ChatTemplate:
         prompt, text = self.render(PROBE[:1], as_prompt=True), self.render(PROBE)
         before, found, self.ending = text.rpartition(PROBE[1].text)
         if not found:
-            raise RowProblem("template-drops-text", "The chat template leaves out the answer.", OWN_TEMPLATE)
+            raise RowError("template-drops-text", "The chat template leaves out the answer.", OWN_TEMPLATE)
         if added := before[self._answer_start(prompt, text) :].strip():
             message = (
                 f"The template puts {added!r} before each answer, but not in the prompt, so it is learned."
@@ -88,7 +85,7 @@ class ChatTemplate:
         self.stop_token: int = added_tokens[stop] if stop else self.tokenizer.eos_token_id
         if self.stop_token is None:
             message = "The template ends an answer with no token, and the tokenizer has no end token either."
-            raise RowProblem("no-stop-token", f"{message} The model would never learn to stop.", OWN_TEMPLATE)
+            raise RowError("no-stop-token", f"{message} The model would never learn to stop.", OWN_TEMPLATE)
 
     def transcripts(self, turns: Sequence[Turn]) -> list[Transcript]:
         """One text for the dialogue, or several where the template rewrites a turn once others follow."""
@@ -98,9 +95,7 @@ class ChatTemplate:
                 continue
             prompt, text = self.render(turns[:index], as_prompt=True), self.render(turns[: index + 1])
             if not text.endswith(self.ending):
-                raise RowProblem(
-                    "no-stop-token", "The template ends this answer unlike others.", OWN_TEMPLATE
-                )
+                raise RowError("no-stop-token", "The template ends this answer unlike others.", OWN_TEMPLATE)
             stop = len(text) - len(self.ending) + self.supervised_ending
             spans: tuple[Span, ...] = (
                 Span(self._answer_start(prompt, text), stop, self.supervised_ending > 0),
@@ -110,7 +105,7 @@ class ChatTemplate:
             transcripts.append(Transcript(text, index + 1, spans))
         if turns[0].role == "system" and turns[0].text.strip()[:20] not in transcripts[-1].text:
             fix = f"Move the system prompt into the first question. {OWN_TEMPLATE}"
-            raise RowProblem("template-drops-text", "The chat template leaves out the system prompt.", fix)
+            raise RowError("template-drops-text", "The chat template leaves out the system prompt.", fix)
         return transcripts
 
     def _answer_start(self, prompt: str, text: str) -> int:
@@ -128,5 +123,5 @@ class ChatTemplate:
                     f"The generation prompt ends in {prompt[-40:]!r}, and the training text has "
                     f"{text[max(0, position - 30) : position + 20]!r}: training would not match serving."
                 )
-                raise RowProblem("template-prefix", message, OWN_TEMPLATE)
+                raise RowError("template-prefix", message, OWN_TEMPLATE)
         return position

@@ -10,12 +10,11 @@ import numpy as np
 import xxhash
 
 from vlmtune.console import progress
-from vlmtune.data.reading import TextSample, read_texts
+from vlmtune.data.reading import TextSample
 from vlmtune.data.sample import Row, Sample
 from vlmtune.findings import Finding, InputError
-from vlmtune.settings.read_options import read_options
 from vlmtune.settings.schema import Settings
-from vlmtune.tasks.base import Prediction, Rows, Step
+from vlmtune.tasks.base import Prediction, Step
 from vlmtune.tasks.chat.batches import Batch
 from vlmtune.tasks.chat.strands import Answer, ChatExample, Strand
 from vlmtune.tasks.chat.task import PREDICTED_TOKENS, ROWS_ENCODED_AT_ONCE, ChatTask
@@ -53,11 +52,6 @@ class DenoiseTask(ChatTask):
         bare = copy.copy(tokenizer_of(self.processor))
         bare.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
         return ChatTemplate(bare, takes_media=False)
-
-    @classmethod
-    def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:
-        reading = read_texts(paths, read_options(settings))
-        return Rows(reading.samples, reading.findings, reading.rows)
 
     def prepare(self, samples: Sequence[Any]) -> tuple[list[ChatExample], list[Finding]]:
         examples: list[ChatExample] = []

@@ -120,5 +120,5 @@ def decode(examples: Sequence[GroundingExample], views: Sequence[View]) -> list[
             try:
                 videos[view] = torch.from_numpy(view.pixels())
             except MediaError as error:
-                raise RunError(str(example.sample.finding(error.code, error.message, error.fix))) from None
+                raise RunError(str(error.at(example.sample.file, example.sample.row))) from None
     return [videos[view] for view in views]

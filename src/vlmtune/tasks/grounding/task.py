@@ -13,7 +13,6 @@ from vlmtune.architectures.tubedetr.losses import best_intervals, loss_terms, to
 from vlmtune.architectures.tubedetr.model import TubeDetrOutput
 from vlmtune.architectures.tubedetr.weights import BACKBONE, TEXT_ENCODER
 from vlmtune.console import progress
-from vlmtune.data.grounding import read_grounding
 from vlmtune.data.grounding_clips import frame_rate, sample_frames
 from vlmtune.data.grounding_sample import GroundingSample, Track
 from vlmtune.data.media_fields import MediaFields
@@ -23,9 +22,8 @@ from vlmtune.findings import Finding, InputError
 from vlmtune.media.errors import MediaError
 from vlmtune.media.survey import survey
 from vlmtune.media.videos import FrameSampling, read_timeline
-from vlmtune.settings.read_options import read_options
 from vlmtune.settings.schema import PARTS, Settings, tuning_of
-from vlmtune.tasks.base import Prediction, Rows, Step, Task
+from vlmtune.tasks.base import Prediction, Step, Task, without_errors
 from vlmtune.tasks.grounding.drawing import frames_with_box, refuse_bad_video_path, write_video
 from vlmtune.tasks.grounding.examples import (
     Batch,
@@ -84,11 +82,6 @@ class GroundingTask(Task):
     def processor(self) -> TubeDetrProcessor:
         return self.origin.processor
 
-    @classmethod
-    def read(cls, settings: Settings, paths: Sequence[str]) -> Rows:
-        reading = read_grounding(paths, read_options(settings), settings.vidor_annotation_folder)
-        return Rows(reading.samples, reading.findings, reading.rows)
-
     def prepare(self, samples: Sequence[GroundingSample]) -> tuple[list[GroundingExample], list[Finding]]:
         videos = list(dict.fromkeys(sample.video for sample in samples))
         with progress("Opening videos", len(videos)) as advance:
@@ -97,16 +90,14 @@ class GroundingTask(Task):
         for sample in samples:
             real = outcomes[sample.video]
             if isinstance(real, MediaError):
-                findings.append(sample.finding(real.code, real.message, real.fix))
+                findings.append(real.at(sample.file, sample.row))
                 continue
             example, found = make_example(sample, real, self.processor, self.config)
             findings += found
             if example is not None:
                 examples.append(example)
         # The sentences of a raw VidSTG row repeat its findings, and stand or fall together.
-        bad_rows = {(finding.file, finding.row) for finding in findings if finding.severity == "error"}
-        sound = [example for example in examples if (example.sample.file, example.sample.row) not in bad_rows]
-        return sound, list(dict.fromkeys(findings))
+        return without_errors(examples, findings), list(dict.fromkeys(findings))
 
     def load(self, training: bool) -> None:
         self.model = self.origin.load(self.device)
@@ -183,7 +174,7 @@ class GroundingTask(Task):
         try:
             return json.dumps(self._predict(prompt.strip(), images, videos, output_video))
         except (MediaError, RowError) as error:
-            raise InputError(Finding(error.code, error.message, error.fix)) from None
+            raise InputError(error.at()) from None
 
     def _predict(
         self, sentence: str, images: Sequence[str], videos: Sequence[str], output_video: str | None
