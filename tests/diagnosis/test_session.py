@@ -150,8 +150,12 @@ def test_refuses_exactly_the_indices_that_the_cpu_kernels_refuse(name, indices):
     assert (lookups.find_bad_index(name, args) is not None) == refused
 
 
-@pytest.mark.parametrize("steps", [500, pytest.param(10_000, marks=pytest.mark.exhaustive)])
-def test_memory_stays_flat(steps):
+@pytest.mark.parametrize(
+    ("warm_up", "steps", "objects"),
+    # The doctor's rings of recent events take 2,000 of these steps to fill, with 1,800 objects in all.
+    [(300, 300, 2000), pytest.param(2000, 10_000, 500, marks=pytest.mark.exhaustive)],
+)
+def test_memory_stays_flat(warm_up, steps, objects):
     model = nn.Embedding(9, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -170,8 +174,6 @@ def test_memory_stays_flat(steps):
         return peak, psutil.Process().memory_info().rss
 
     with doctor():
-        early, late = peak_over(300), peak_over(steps - 300)
-    assert (
-        late[0] - early[0] < 1000
-    )  # Python objects: one kept by each step of the long run is ten times this
+        early, late = peak_over(warm_up), peak_over(steps)
+    assert late[0] - early[0] < objects
     assert late[1] - early[1] < 2 * 2**20  # bytes of the whole process
