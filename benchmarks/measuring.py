@@ -2,11 +2,11 @@
 
 import os
 import platform
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,21 +17,28 @@ class Usage:
     peak_bytes: int
 
 
-def run_module(arguments: list[object], cache: Path, log: Path) -> Usage:
+def start_module(arguments: list[object], cache: Path, log: Path) -> int:
     """`python -m ...` with `cache` as its cache folder. Downloaded models stay where they are."""
     models = os.environ.get(
         "HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": str(models)}
-    started = time.perf_counter()
     with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments)], env=environment, stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(process.pid, 0)
+        into_log = [(os.POSIX_SPAWN_DUP2, output.fileno(), stream) for stream in (1, 2)]
+        command = [sys.executable, "-m", *map(str, arguments)]
+        return os.posix_spawn(sys.executable, command, environment, file_actions=into_log)
+
+
+def usage_of(status: int, resources: Any, seconds: float, log: Path) -> Usage:
     if status:
-        raise SystemExit(f"{arguments} failed:\n{log.read_text()[-3000:]}")
-    return Usage(time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        raise SystemExit(f"A run failed:\n{log.read_text()[-3000:]}")
+    return Usage(seconds, resources.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def run_module(arguments: list[object], cache: Path, log: Path) -> Usage:
+    started = time.perf_counter()
+    _, status, resources = os.wait4(start_module(arguments, cache, log), 0)
+    return usage_of(status, resources, time.perf_counter() - started, log)
 
 
 def matmul_peak(dtype: torch.dtype) -> float:

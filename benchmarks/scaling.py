@@ -1,6 +1,7 @@
 """Time a row and peak memory for one epoch, at the usual number of rows and at ten times as many."""
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def main() -> None:
     for rows in (options.rows, 10 * options.rows):
         with tempfile.TemporaryDirectory() as name:
             workloads.write(Path(name), rows)
-            run = measure("vlmtune", SMOLVLM, Path(name, f"{options.data}.json"), 1, "auto", Path(name))
+            run = measure({"vlmtune": math.inf}, SMOLVLM, Path(name, f"{options.data}.json"), 1, "auto")[
+                "vlmtune"
+            ]
         once = run["seconds"]["check"] + run["seconds"]["saving"]
         seconds = [f"{each / rows:.3f}" for each in (run["train_seconds"], run["train_seconds"] - once)]
         lines.append([str(rows), *seconds, f"{run['peak_memory'] / 2**30:.2f}"])

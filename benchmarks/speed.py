@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,72 +12,75 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from benchmarks.measuring import hardware, matmul_peak, run_module, table
+from benchmarks.measuring import hardware, matmul_peak, table
 from benchmarks.models import SMOLVLM, SMOLVLM_VIDEO, arithmetic, save_llava
+from benchmarks.turns import Runner, run_in_turns
 from vlmtune import Settings
 from vlmtune.tuning.device import dtype_name, find_device, find_dtype
 
 FRAMES = 2
+SECONDS_A_TURN = 4
+
+Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
     data: str
     epochs: int
+    # The speed-up aimed at. Turns are in this proportion, so that the tools finish at about the same time.
+    target: float
     model: str = SMOLVLM
 
 
 WORKLOADS = {
-    "captions-3": Workload("captions", 3),
-    "questions-3": Workload("questions", 3),
-    "captions-1": Workload("captions", 1),
-    "llava-captions-1": Workload("captions", 1, "llava"),
-    "llava-questions-1": Workload("questions", 1, "llava"),
-    "videos-3": Workload("videos", 3, SMOLVLM_VIDEO),
+    "captions-3": Workload("captions", 3, 3),
+    "questions-3": Workload("questions", 3, 8),
+    "captions-1": Workload("captions", 1, 1.5),
+    "llava-captions-1": Workload("captions", 1, 1.2, "llava"),
+    "llava-questions-1": Workload("questions", 1, 3, "llava"),
+    "videos-3": Workload("videos", 3, 2.5, SMOLVLM_VIDEO),
 }
 
 
-def measure(tool: str, model: str, data: Path, epochs: int, dtype: str, scratch: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=scratch) as name:
-        folder = Path(name)
-        arguments: list[object] = [
-            "benchmarks.baselines",
-            tool,
-            model,
-            data,
-            folder / "run",
-            epochs,
-            dtype,
-            FRAMES,
-        ]
-        if tool == "vlmtune":
-            arguments = [
-                "vlmtune",
-                "train",
-                "--model_id",
-                model,
-                "--data_path",
-                data,
-                "--output_dir",
-                folder / "run",
-            ]
-            arguments += [
-                "--num_train_epochs",
-                epochs,
-                "--max_image_size",
-                512,
-                "--num_frames",
-                FRAMES,
-                "--dtype",
-                dtype,
-            ]
-        usage = run_module(arguments, folder / "cache", folder / "log")
-        summary = json.loads((folder / "run" / "summary.json").read_text())
-    peak = summary["peak_memory"] if torch.cuda.is_available() else usage.peak_bytes
-    return summary | {"process_seconds": usage.seconds, "peak_memory": peak}
+def command(tool: str, model: str, data: Path, epochs: int, dtype: str, run: Path) -> list[object]:
+    if tool != "vlmtune":
+        return ["benchmarks.baselines", tool, model, data, run, epochs, dtype, FRAMES]
+    settings = {"model_id": model, "data_path": data, "output_dir": run, "num_train_epochs": epochs}
+    settings |= {"max_image_size": 512, "num_frames": FRAMES, "dtype": dtype}
+    return ["vlmtune", "train", *(f"--{name}={value}" for name, value in settings.items())]
 
 
-def describe(runs: list[dict[str, Any]]) -> str:
+def measure(turns: dict[str, float], model: str, data: Path, epochs: int, dtype: str) -> dict[str, Summary]:
+    """`turns` gives each tool's seconds at a time. With infinite ones, the tools run one after another."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, summaries = Path(name), {}
+        runners = {
+            tool: Runner(
+                command(tool, model, data, epochs, dtype, folder / tool),
+                folder / f"{tool}-cache",
+                folder / f"{tool}.log",
+                turn,
+            )
+            for tool, turn in turns.items()
+        }
+        run_in_turns(list(runners.values()))
+        for tool, runner in runners.items():
+            assert runner.usage
+            file = folder / tool / "summary.json"
+            summary, finished = json.loads(file.read_text()), file.stat().st_mtime
+            summaries[tool] = summary | {
+                # A tool's own clock runs on while the others have their turns.
+                "train_seconds": runner.seconds_between(finished - summary["train_seconds"], finished),
+                "process_seconds": runner.usage.seconds,
+                "peak_memory": summary["peak_memory"]
+                if torch.cuda.is_available()
+                else runner.usage.peak_bytes,
+            }
+    return summaries
+
+
+def describe(runs: list[Summary]) -> str:
     if not runs:
         return "no video support"
     times = [run["train_seconds"] for run in runs]
@@ -85,7 +89,7 @@ def describe(runs: list[dict[str, Any]]) -> str:
     return f"{median(times):.1f}{spread} / {process:.0f} / {memory:.1f}"
 
 
-def middle(runs: list[dict[str, Any]], name: str) -> float:
+def middle(runs: list[Summary], name: str) -> float:
     return median(run[name] for run in runs)
 
 
@@ -94,6 +98,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--interleave", action="store_true", help="for a shared CPU: take turns of a few seconds"
+    )
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument(
         "--llava", type=int, nargs=2, default=(4096, 8) if on_gpu else (768, 8), metavar=("WIDTH", "LAYERS")
@@ -105,9 +112,7 @@ def main() -> None:
     options = parser.parse_args()
 
     peak = matmul_peak(getattr(torch, options.dtype))
-    print(
-        f"{hardware()}, {options.dtype}, matmul peak {peak / 1e9:.0f} GFLOP/s, {options.repeats} runs each."
-    )
+    print(f"{hardware()}, {options.dtype}, matmul peak {peak / 1e9:.0f} GFLOP/s, repeats: {options.repeats}.")
     print("Each tool's cell is: seconds of training (range) / seconds of the whole process / peak GiB.\n")
     print(table(["Workload", "vlmtune", "plain loop", "TRL", "Speed", "Memory", "Share of matmul peak"], []))
     with tempfile.TemporaryDirectory() as name:
@@ -121,11 +126,13 @@ def main() -> None:
                 llava if workload.model == "llava" else workload.model,
                 scratch / f"{workload.data}.json",
             )
-            runs: dict[str, list[dict[str, Any]]] = {"vlmtune": [], "plain": [], "trl": []}
+            runs: dict[str, list[Summary]] = {"vlmtune": [], "plain": [], "trl": []}
+            turn = SECONDS_A_TURN if options.interleave else math.inf
+            turns = {"vlmtune": turn / workload.target, "plain": turn}
+            turns |= {} if workload.data == "videos" else {"trl": turn}
             for _ in range(options.repeats):
-                for tool in runs:
-                    if (tool, workload.data) != ("trl", "videos"):
-                        runs[tool].append(measure(tool, model, data, workload.epochs, options.dtype, scratch))
+                for tool, summary in measure(turns, model, data, workload.epochs, options.dtype).items():
+                    runs[tool].append(summary)
             ours, peers = runs["vlmtune"], [runs[tool] for tool in ("plain", "trl") if runs[tool]]
             seconds, work = middle(ours, "train_seconds"), ours[0]["work"]
             pictures = work["tower_runs"] * (FRAMES if workload.data == "videos" else 1)

@@ -1,5 +1,7 @@
 """Packed attention and the chunked loss, against each row alone through torch's own functions."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
+from tests.families import compare
 from tests.families.rows import row, write_rows
 from tests.families.tiny import tiny_model
 from vlmtune import Settings
@@ -17,6 +20,7 @@ from vlmtune.packing.layout import PackLayout
 from vlmtune.packing.tree import cut_into_passes, grow_tree
 from vlmtune.settings.rows import read_rows
 from vlmtune.tasks.base import Step
+from vlmtune.tasks.chat.pass_budget import MOST_TOKENS
 from vlmtune.tasks.chat.task import ChatTask
 
 # Few symbols, so that rows share prefixes, repeat, and are prefixes of each other.
@@ -184,3 +188,14 @@ def test_the_last_feed_forward_runs_once_at_each_supervised_position_and_nowhere
         task.module(batch)
     assert seen == [len(set(batch.targets.tolist()))]
     assert seen[0] < len(batch.targets)
+
+
+@pytest.mark.parametrize("rows_a_pass", [1, 4])
+def test_rows_longer_than_a_usual_pass_still_share_their_prefix(tmp_path, rows_a_pass):
+    rows = [
+        row("<image>" + "what is this " * 300 + colour, colour, image="a.png") for colour in ("red", "blue")
+    ]
+    steps = {"per_device_train_batch_size": rows_a_pass, "gradient_accumulation_steps": 2, "max_steps": 1}
+    run = compare.train("idefics3", write_rows(tmp_path, rows), tmp_path / "run", **steps)
+    work = json.loads((run / "summary.json").read_text())["work"]
+    assert MOST_TOKENS["cpu"] < work["tokens_computed"] < 0.55 * work["tokens"]

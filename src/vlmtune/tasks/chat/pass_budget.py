@@ -11,6 +11,8 @@ from vlmtune.tuning.device import free_memory
 MOST_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
 # Passes are made smaller before anything is recomputed, but not so small that a GPU idles.
 FEWEST_TOKENS = {"cpu": 256, "mps": 512, "cuda": 2048}
+# However long a row is, its pass has room for the ends of other rows that share its prefix.
+MOST_ROOM_FOR_SHARING = 512
 USABLE_MEMORY = 0.8
 # Each trained float32 weight gets a gradient and AdamW's two moments.
 BYTES_A_TRAINED_WEIGHT = 12
@@ -30,7 +32,9 @@ class PassBudget:
         device, free = pretend or (task.device.type, free_memory(task.device))
         self.packed, self.longest = packed, max(lengths)
         self.rows = settings.per_device_train_batch_size
-        self.tokens = settings.max_tokens_per_pass or min(MOST_TOKENS[device], self.rows * self.longest)
+        shared = self.longest + min(self.longest // 2, MOST_ROOM_FOR_SHARING)
+        usual = max(shared, min(MOST_TOKENS[device], self.rows * self.longest))
+        self.tokens = settings.max_tokens_per_pass or usual
         self.may_recompute = settings.gradient_checkpointing == "auto"
         self.recomputation = Recomputation(task.model, family)
         if settings.gradient_checkpointing is True:
@@ -38,7 +42,7 @@ class PassBudget:
         elif self.may_recompute:
             trained = sum(weight.numel() for weight in task.trained_parameters().values())
             room = free * USABLE_MEMORY - trained * BYTES_A_TRAINED_WEIGHT
-            fewest = max(self.longest, FEWEST_TOKENS[device])
+            fewest = max(shared, FEWEST_TOKENS[device])
             while True:
                 self.recomputation.fit(self.largest_pass, task.dtype, room)
                 if not (self.recomputation.count and packed and self.tokens >= 2 * fewest):
