@@ -26,12 +26,13 @@ def start_module(arguments: list[object], cache: Path, log: Path) -> int:
     with log.open("w") as output:
         into_log = [(os.POSIX_SPAWN_DUP2, output.fileno(), stream) for stream in (1, 2)]
         command = [sys.executable, "-m", *map(str, arguments)]
-        return os.posix_spawn(sys.executable, command, environment, file_actions=into_log)
+        # In a session of its own: a paused process would be hung up on when the shell that began it ends.
+        return os.posix_spawn(sys.executable, command, environment, file_actions=into_log, setsid=True)
 
 
 def usage_of(status: int, resources: Any, seconds: float, log: Path) -> Usage:
     if status:
-        raise SystemExit(f"A run failed:\n{log.read_text()[-3000:]}")
+        raise SystemExit(f"A run ended with {os.waitstatus_to_exitcode(status)}:\n{log.read_text()[-3000:]}")
     return Usage(seconds, resources.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 

@@ -82,7 +82,7 @@ def measure(turns: dict[str, float], model: str, data: Path, epochs: int, dtype:
 
 def describe(runs: list[Summary]) -> str:
     if not runs:
-        return "no video support"
+        return "not run"
     times = [run["train_seconds"] for run in runs]
     spread = f" ({min(times):.0f}-{max(times):.0f})" if len(runs) > 1 else ""
     process, memory = middle(runs, "process_seconds"), middle(runs, "peak_memory") / 2**30
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument(
         "--interleave", action="store_true", help="for a shared CPU: take turns of a few seconds"
     )
+    parser.add_argument("--no_trl", action="store_true", help="leave TRL out; it takes no videos in any case")
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument(
         "--llava", type=int, nargs=2, default=(4096, 8) if on_gpu else (768, 8), metavar=("WIDTH", "LAYERS")
@@ -129,7 +130,7 @@ def main() -> None:
             runs: dict[str, list[Summary]] = {"vlmtune": [], "plain": [], "trl": []}
             turn = SECONDS_A_TURN if options.interleave else math.inf
             turns = {"vlmtune": turn / workload.target, "plain": turn}
-            turns |= {} if workload.data == "videos" else {"trl": turn}
+            turns |= {} if options.no_trl or workload.data == "videos" else {"trl": turn}
             for _ in range(options.repeats):
                 for tool, summary in measure(turns, model, data, workload.epochs, options.dtype).items():
                     runs[tool].append(summary)

@@ -50,7 +50,7 @@ def draw(folder: Path) -> dict[str, Any]:
         "data_path": folder / "train.json",
         "eval_data_path": folder / "held_out.json",
         "max_image_size": SIDE,
-        "num_train_epochs": 3,
+        "num_train_epochs": 4,
         "learning_rate": 1e-3,
         # The model has never seen pictures this small, and LoRA alone is slow to tell their colours apart.
         "projector_tuning": "full",
