@@ -1,6 +1,7 @@
 """Builds a processor from an original checkpoint, which describes none, or from a folder that one saved."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -34,7 +35,7 @@ PARTS_MACRO = (
 )
 
 
-class CheckpointProcessor(ProcessorMixin):
+class CheckpointProcessor(ProcessorMixin, ABC):
     config_class: ClassVar[Any]
     media_processors: ClassVar[dict[str, Any]] = {}
 
@@ -51,8 +52,9 @@ class CheckpointProcessor(ProcessorMixin):
         return cls.from_checkpoint(config, tokenizer, str(source), hub)
 
     @classmethod
+    @abstractmethod
     def from_checkpoint(cls, config: Any, tokenizer: Any, source: str, hub: dict[str, Any]) -> Self:
-        raise NotImplementedError
+        """The processor that an original checkpoint's config and tokenizer imply."""
 
     @classmethod
     def load_tokenizer(cls, source: str, hub: dict[str, Any]) -> Any:
