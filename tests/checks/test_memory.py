@@ -32,7 +32,7 @@ def wider_llava(folder, width, layers, weights=True):
     return folder
 
 
-def measured_peak(settings):
+def measured_peak(settings, trace):
     with profile(profile_memory=True) as profiler:
         inspection = Inspection(settings)
         inspection.check_rows()
@@ -49,12 +49,15 @@ def measured_peak(settings):
                 task.module(task.collate(rows, step)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    events = sorted(
-        (e.start_ns(), e.nbytes())
-        for e in profiler.profiler.kineto_results.events()
-        if e.name() == "[memory]"
-    )
-    return max(itertools.accumulate(change for _, change in events))
+    profiler.export_chrome_trace(str(trace))
+    events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "[memory]"]
+    # By address: the profiler also reports the freeing of what an earlier profile saw allocated.
+    held, now, peak = {}, 0, 0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        address, size = event["args"]["Addr"], max(0, event["args"]["Bytes"])
+        now += size - held.get(address, 0)
+        held[address], peak = size, max(peak, now)
+    return peak
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_the_estimate_is_within_15_percent_of_the_measured_peak(changes, tmp_pat
     inspection.check_rows()
     estimate, measured = (
         estimate_peak(inspection.task, inspection.training, "cpu", 2**40),
-        measured_peak(settings),
+        measured_peak(settings, tmp_path / "trace.json"),
     )
     print(f"estimate / measured = {estimate / measured:.3f}")
     assert estimate == pytest.approx(measured, rel=0.15)
