@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -38,7 +39,12 @@ def usage_of(status: int, resources: Any, seconds: float, log: Path) -> Usage:
 
 def run_module(arguments: list[object], cache: Path, log: Path) -> Usage:
     started = time.perf_counter()
-    _, status, resources = os.wait4(start_module(arguments, cache, log), 0)
+    pid = start_module(arguments, cache, log)
+    try:
+        _, status, resources = os.wait4(pid, 0)
+    except KeyboardInterrupt:  # the terminal's signal does not reach another session
+        os.kill(pid, signal.SIGKILL)
+        raise
     return usage_of(status, resources, time.perf_counter() - started, log)
 
 
