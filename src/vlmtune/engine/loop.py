@@ -57,6 +57,7 @@ class Loop:
     def run(self) -> None:
         settings, plan = self.settings, self.plan
         steps = plan.steps(after=self.progress.step)
+        self.task.set_training(True)
         with deferred_signals() as stop, Feed(self.task, steps, self.backend.own_rows) as feed:
             for step in feed:
                 with self.world.during(partial(self.whereabouts, step)):
@@ -68,6 +69,7 @@ class Loop:
                     and plan.is_due(step.number, settings.eval_strategy, settings.eval_steps)
                 ):
                     self.log.write(self.event(eval_loss=held_out_loss(self.backend, self.held_out)))
+                    self.task.set_training(True)
                 is_due = plan.is_due(step.number, settings.save_strategy, settings.save_steps)
                 if is_due or (is_last and settings.save_strategy != "no"):
                     self.save_checkpoint()
@@ -79,7 +81,6 @@ class Loop:
 
     def take_step(self, feed: Feed, step: Step) -> Event:
         started = perf_counter()
-        self.task.set_training(True)
         with self.task.clock.measure("language_model"):
             try:
                 loss, norm = compute_gradients(self.backend, feed, step, self.scale)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-LOGITS_A_CHUNK = {"cpu": 2**23, "mps": 2**25, "cuda": 2**26}
+LOGITS_A_CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**26}
 
 
 class _SummedCrossEntropy(torch.autograd.Function):

@@ -171,10 +171,11 @@ class Collator:
             media = video_arguments([[(pixels(m), m.info) for m in strand.media] for strand in strands])
         special = self.encoder.adds_special_tokens(texts[0])
         with self.padding_lock:
-            processor = self._padding_processor
+            # One row needs no padding, and so no copy, which takes a second with a large vocabulary.
+            processor = self._padding_processor if len(strands) > 1 else self.encoder.template.processor
             inputs = processor(
                 text=texts,
-                padding=True,
+                padding=len(strands) > 1,
                 padding_side=side,
                 add_special_tokens=special,
                 return_tensors="pt",

@@ -8,7 +8,7 @@ from vlmtune.tuning.blocks import Recomputation
 from vlmtune.tuning.device import free_memory
 
 # Beyond these, matrix products run no faster and only memory grows.
-MOST_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
+MOST_TOKENS = {"cpu": 640, "mps": 2048, "cuda": 8192}
 # Passes are made smaller before anything is recomputed, but not so small that a GPU idles.
 FEWEST_TOKENS = {"cpu": 256, "mps": 512, "cuda": 2048}
 # However long a row is, its pass has room for the ends of other rows that share its prefix.
