@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _only_the_lead_speaks():
-            return _run(arguments)
+            code = _run(arguments)
+        sys.stdout.flush()  # at exit, a closed pipe could no longer be caught
+        return code
     except Echo as echo:
         return echo.code
     except InputError as error:

@@ -92,7 +92,10 @@ def _explain_log(parser: argparse.ArgumentParser, name: str, json_path: Path | N
     except OSError as error:
         parser.error(f"--log {name}: {error.strerror}")
     report = logs.explain(text)
-    print(report or "vlmtune doctor: this log shows no error.")
     if report and json_path:
         report.append_to(json_path)
+    try:
+        print(report or "vlmtune doctor: this log shows no error.", flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
