@@ -28,20 +28,25 @@ class _SummedCrossEntropy(torch.autograd.Function):
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         rows = max(1, LOGITS_A_CHUNK[hidden.device.type] // len(weight))
-        for start in range(0, len(hidden), rows):
-            chunk, targets = hidden[start : start + rows], labels[start : start + rows, None]
+
+        # A function of its own, so that one chunk's logits are freed before the next one's are made.
+        def add_chunk(part: slice) -> None:
+            chunk, targets = hidden[part], labels[part, None]
             log_probabilities = linear(chunk, weight, bias).log_softmax(-1, dtype=torch.float32)
-            total -= log_probabilities.gather(1, targets).sum()
+            total.sub_(log_probabilities.gather(1, targets).sum())
             if not any(wanted):
-                continue
+                return
             to_logits = log_probabilities.exp_().scatter_add_(1, targets, total.new_full(targets.shape, -1))
             if to_bias is not None:
-                to_bias += to_logits.sum(0)
+                to_bias.add_(to_logits.sum(0))
             to_logits = to_logits.to(dtype)
             if to_hidden is not None:
-                to_hidden[start : start + rows] = to_logits @ weight
+                to_hidden[part] = to_logits @ weight
             if to_weight is not None:
-                to_weight += to_logits.T @ chunk
+                to_weight.add_(to_logits.T @ chunk)
+
+        for start in range(0, len(hidden), rows):
+            add_chunk(slice(start, start + rows))
         ctx.save_for_backward(to_hidden, to_weight, to_bias)
         return total
 
