@@ -119,7 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         workloads.write(scratch, options.rows)
-        workloads.write_videos(scratch, options.rows // 5)
+        workloads.write_videos(scratch, options.rows)
         llava = str(save_llava(scratch / "llava", *options.llava))
         for title in options.workloads:
             workload = WORKLOADS[title]

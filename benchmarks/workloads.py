@@ -48,7 +48,7 @@ def write(folder: Path, rows: int = 40, seed: int = 0) -> None:
     (folder / "questions.json").write_text(json.dumps(questions, indent=1))
 
 
-def write_videos(folder: Path, rows: int = 8, seed: int = 0) -> None:
+def write_videos(folder: Path, rows: int = 40, seed: int = 0) -> None:
     """videos.json: one caption for each clip of two seconds."""
     chance = random.Random(seed)
     for index in range(rows):
