@@ -25,6 +25,7 @@ _RANK_QUERIES = {
 }
 _RANK_QUERIES |= {"process_index", "local_process_index", "is_main_process", "is_local_main_process"}
 _RANK_QUERIES |= {"is_world_process_zero", "is_local_process_zero"}
+_SIZE_QUERIES = {"get_world_size", "WORLD_SIZE", "world_size", "num_processes"}
 
 
 def from_a_peer(ranks: Ranks, name: str = "report") -> Report | None:
@@ -155,7 +156,9 @@ def _is_the_same_for_all(guard: Code) -> bool:
 def _reads_rank(code: Code) -> bool:
     """Whether a line itself tests the rank, perhaps by way of a variable or a helper."""
     return any(
-        _is_rank(inner) for part in code.walk(ast.expr) for inner in flow.follow(part)[-1].walk(ast.expr)
+        _asks(inner, _RANK_QUERIES)
+        for part in code.walk(ast.expr)
+        for inner in flow.follow(part)[-1].walk(ast.expr)
     )
 
 
@@ -174,14 +177,16 @@ def _uneven(loop: Code) -> Code:
         for branch in outer.inside(ast.If)
         if any(isinstance(node, (ast.Continue, ast.Break, ast.Return)) for node in branch.node.body)
     ]
-    sharing = (
+    parts = [
         part
         for part in flow.backward_slice(loop, ast.Name, ast.Attribute, ast.Call)
-        if _is_rank(part)
-        and not isinstance(part.node.parent, (ast.Assign, ast.keyword, ast.Tuple, ast.Return))
-    )
-    uses = [part for part in sharing if not _is_handed_on(part)]
-    return next(iter(leaving + uses), loop)
+        if not isinstance(part.node.parent, (ast.Assign, ast.keyword, ast.Tuple, ast.Return))
+        and part.node is not getattr(part.node.parent, "func", None)
+        and not _is_handed_on(part)
+    ]
+    # The number of ranks decides how long a share is, and the rank only where it lies.
+    sharing = [part for queries in (_SIZE_QUERIES, _RANK_QUERIES) for part in parts if _asks(part, queries)]
+    return next(iter(leaving + sharing), loop)
 
 
 def _is_handed_on(part: Code) -> bool:
@@ -189,10 +194,10 @@ def _is_handed_on(part: Code) -> bool:
     return isinstance(call.node, ast.Call) and (call.name == "int" or bool(project().definitions(call.name)))
 
 
-def _is_rank(code: Code) -> bool:
+def _asks(code: Code, queries: set[str]) -> bool:
     last = flow.follow(code)[-1]
     key = key_of(last.node) or (last.name if isinstance(last.node, ast.Call) else None)
     asked = last.argument(None, 0) if key == "getenv" else None
-    return (getattr(asked.node, "value", None) if asked else key) in _RANK_QUERIES or (
-        isinstance(code.node, ast.Attribute) and code.name in _RANK_QUERIES
+    return (getattr(asked.node, "value", None) if asked else key) in queries or (
+        isinstance(code.node, ast.Attribute) and code.name in queries
     )

@@ -21,6 +21,7 @@ from .deciders import Verdict, decider, layout
 from .failure import Failure
 
 _ROWS_READ = 200
+_POSITION_COUNTS = ("max_position_embeddings", "n_positions")
 _VOID_PIXEL = 255  # segmentation masks mark unlabelled pixels with the highest byte
 
 
@@ -210,7 +211,13 @@ def _of_position(failure: Failure, bad: BadIndex, made: Event, size: Size | None
     given = next((s for found in inputs if found for s in found.sizes[1:] if s.value == length), None)
     found = decider(given) if given else None
     fits = bad.lookup.size - (bad.value + 1 - length)
-    table = deciding.option(bad.lookup.size, "max_position_embeddings", "n_positions", alone=True)
+    limits = flow.backward_slices(project().settings("max_length"), ast.Attribute)
+    limit = next((part for part in limits if part.name in _POSITION_COUNTS), None)
+    if limit and fits < length <= bad.lookup.size:  # a larger table would only let longer rows in
+        why += f" They start at {bad.lookup.size - fits}, and this line lets rows be as long as the table."
+        diff = edits.replace(limit, f"{{}} - {bad.lookup.size - fits}")
+        return Verdict(limit, why, f"Keep them within {fits}.", diff)
+    table = deciding.option(bad.lookup.size, *_POSITION_COUNTS, alone=True)
     if table and (length <= bad.lookup.size or not (found and (found.is_spelled or found.in_data))):
         why += f" They start at {bad.value + 1 - length}, and this line gives them {bad.lookup.size} rows."
         return Verdict(table, why, f"Make it at least {bad.value + 1}.", edits.replace(table, bad.value + 1))
@@ -221,11 +228,9 @@ def _of_position(failure: Failure, bad: BadIndex, made: Event, size: Size | None
             f"Keep it within {fits}.",
             edits.replace(found.code, fits),
         )
-    if found and found.in_data:
-        call = deciding.tokenizing(found.code)
-        if call:
-            diff = edits.set_keywords(call, truncation=True, max_length=fits)
-            return Verdict(call, f"{why} This line does not cut it.", f"Truncate to {fits} tokens.", diff)
+    if found and found.in_data and (call := deciding.tokenizing(found.code)):
+        diff = edits.set_keywords(call, truncation=True, max_length=fits)
+        return Verdict(call, f"{why} This line does not cut it.", f"Truncate to {fits} tokens.", diff)
     return _grown(size, bad.value + 1, why)
 
 
