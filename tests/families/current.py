@@ -14,6 +14,8 @@ DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+# With few heads many keys would score zero, and stock transformers breaks such ties by the length of the row.
+INDEXER = {"hc_lowrank": 8, "indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 32}
 
 
 def _words(specials=CHATML, adds_bos=False, **marks):
@@ -49,6 +51,7 @@ def qwen(name):
     else:
         text = _mrope(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.5) | DELTA_NET
         text |= EXPERTS | {"shared_expert_intermediate_size": 16} if name.endswith("moe") else {}
+        text |= INDEXER if name == "qwen4" else {}
     config = T.AutoConfig.for_model(name, text_config=text_config(words, **text), vision_config=tower, **ids)
     images = T.Qwen2VLImageProcessor(**AREA, patch_size=16)
     template = templates.ALWAYS_THINKS if name == "qwen3_vl_moe" else templates.QWEN3_5
@@ -284,6 +287,7 @@ FAMILIES = {
 HEAVY = {"deepseek_ocr2": (deepseek_ocr2, "<|im_end|>", False)}
 # These take the plain path.
 PLAIN = {
+    "qwen4": (qwen, "<|im_end|>", True),
     "molmo2": (molmo2, "<|im_end|>", True),
     "minicpmv4_6": (minicpm, "<|im_end|>", True),
     "hunyuan_vl": (hunyuan_vl, "<|im_end|>", False),

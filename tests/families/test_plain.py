@@ -1,5 +1,7 @@
 """Families that take the plain path or need a test of their own, against the stock processor and model."""
 
+import re
+
 import pytest
 import torch
 from peft import PeftModel
@@ -52,17 +54,18 @@ def test_stock_peft_loads_the_adapter_and_finds_the_same_loss_and_gradient(famil
     processor = oracle.load_processor(tiny_model(family))
     arguments = (model, processor, rows, tmp_path)
     loss = oracle.served_loss(*arguments, end) if has_template else own_labels_loss(*arguments)
-    loss.backward()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
     assert compare.losses(second) == pytest.approx([loss.item()], rel=1e-5)
     before, after = compare.saved_tensors(first), compare.saved_tensors(second)
 
     def by_layer(tensors):
         return {
-            name.partition("layers.")[2].replace(".default", "") + str("encoder" in name): t
+            re.split(r"layers\.|model\.", name)[-1].replace(".default", "") + str("encoder" in name): t
             for name, t in tensors.items()
         }
 
-    expected = by_layer({name: w.grad for name, w in model.named_parameters() if w.requires_grad})
+    expected = by_layer(dict(zip(trained, gradients, strict=True)))
     assert len(expected) == len(after)
     assert (
         compare.relative_error(by_layer({name: before[name] - after[name] for name in after}), expected)
