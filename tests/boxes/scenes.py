@@ -5,8 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from tests.reading.rows import read_samples
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_samples
 
 CLASSES = ["cat", "no", "traffic light"]
 # A picture's name, size and objects.

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.grounding.scenes import box_at, examine, grounding_task, row, write_rows
-from vlmtune.data.grounding import read_grounding
+from vlmtune.data.grounding import grounding_reader
 from vlmtune.data.options import ReadOptions
 
 BOXES = [box_at(frame) for frame in range(10, 24)]
@@ -104,7 +104,9 @@ def test_what_is_loose_in_a_published_set_is_a_warning(published, tiny_model):
 def test_a_missing_vidor_file_and_a_cut_file_are_named(tmp_path):
     (tmp_path / "raw.json").write_text(json.dumps(PUBLISHED["raw VidSTG"]))
     (tmp_path / "cut.json").write_text(json.dumps(PUBLISHED["converted VidSTG"])[:-9])
-    reading = read_grounding([str(tmp_path / "raw.json"), str(tmp_path / "cut.json")], ReadOptions())
+    reading = grounding_reader(ReadOptions(), None).read(
+        [str(tmp_path / "raw.json"), str(tmp_path / "cut.json")]
+    )
     assert [(each.code, each.row) for each in reading.findings] == [
         ("vidor-annotation", 1),
         ("broken-file", None),

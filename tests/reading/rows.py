@@ -4,8 +4,10 @@ import csv
 import io
 import json
 
+from vlmtune.data.layouts.reader import DialogueReader
+from vlmtune.data.layouts.texts import TextReader
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_samples
+from vlmtune.data.reading import RowReader
 
 ROWS = [
     ("pics/a.jpg", "What is on the café's sign?", 'It says "Open", in red; [sic,]'),
@@ -40,6 +42,14 @@ def turns_of(sample):
 
 def codes(reading):
     return [(finding.row, finding.code) for finding in reading.findings]
+
+
+def read_samples(paths, options):
+    return RowReader(options, DialogueReader).read(paths)
+
+
+def read_texts(paths, options):
+    return RowReader(options, TextReader).read(paths)
 
 
 def read(path, content=None, **options):

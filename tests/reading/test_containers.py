@@ -19,6 +19,7 @@ from tests.reading.rows import (
     llava,
     plain,
     read,
+    read_samples,
     records,
     table,
     understood,
@@ -26,7 +27,6 @@ from tests.reading.rows import (
 from vlmtune.data.hub import hub_files
 from vlmtune.data.locating import is_hub_name
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_samples
 from vlmtune.data.records import records_of
 from vlmtune.data.sources import sources_of
 from vlmtune.media.files import open_bytes

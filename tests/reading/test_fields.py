@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.reading.rows import codes, dialogue, plain, read, table, turns_of
+from tests.reading.rows import codes, dialogue, plain, read, read_samples, table, turns_of
 from tests.reading.test_layouts import LAYOUTS, messages
 from vlmtune.data.export import to_record
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import prompts_of, read_samples
+from vlmtune.data.reading import prompts_of
 from vlmtune.settings.schema import Settings
 
 

@@ -10,13 +10,13 @@ from tests.reading.rows import (
     llava,
     plain,
     read,
+    read_texts,
     records,
     turns_of,
     understood,
 )
 from vlmtune.data.marks import prompt_sample, split_marks
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_texts
 from vlmtune.findings import InputError
 
 

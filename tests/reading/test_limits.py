@@ -19,7 +19,7 @@ CAPPED = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_samples
+from tests.reading.rows import read_samples
 from vlmtune.media.probe import FrameSampling, probe
 
 for path in sys.argv[1:]:

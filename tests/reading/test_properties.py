@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from tests.reading.rows import ROWS, json_lines, json_text, read, records, table
+from tests.reading.rows import ROWS, json_lines, json_text, read, read_texts, records, table
 from vlmtune.data.export import to_record
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import read_texts
 from vlmtune.data.sample import Sample, Turn
 from vlmtune.media.sources import EMBEDDED, ImageSource, VideoSource
 

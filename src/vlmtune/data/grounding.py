@@ -1,19 +1,12 @@
 """From paths to grounding samples, with every problem found in one pass. No video is opened."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from vlmtune.data.grounding_layouts import GroundingLayouts
 from vlmtune.data.grounding_sample import GroundingSample
 from vlmtune.data.options import ReadOptions
-from vlmtune.data.reading import Reading, RowReader
+from vlmtune.data.reading import RowReader
 from vlmtune.media.sources import VIDEO_SUFFIXES
-
-
-def read_grounding(
-    paths: Sequence[str], options: ReadOptions, vidor_folder: str | None = None
-) -> Reading[GroundingSample]:
-    return grounding_reader(options, vidor_folder).read(paths)
 
 
 def grounding_reader(options: ReadOptions, vidor_folder: str | None) -> RowReader[GroundingSample]:

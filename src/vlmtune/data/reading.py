@@ -11,13 +11,12 @@ from vlmtune.data.columns import chosen_columns, no_such_column
 from vlmtune.data.formats.documents import Unwrap
 from vlmtune.data.hub import HubMedia
 from vlmtune.data.layouts.reader import DialogueReader
-from vlmtune.data.layouts.texts import TextReader
 from vlmtune.data.media_fields import is_blank
 from vlmtune.data.names import plain_name
 from vlmtune.data.options import ReadOptions
 from vlmtune.data.problems import RowError, Warn
 from vlmtune.data.records import Record, records_of
-from vlmtune.data.sample import Row, Sample, TextSample
+from vlmtune.data.sample import Row, Sample
 from vlmtune.data.sources import Source, sources_of
 from vlmtune.findings import Finding, InputError
 
@@ -171,14 +170,6 @@ def unknown_columns(unmatched: Sequence[dict[str, str]], options: ReadOptions) -
         if all(column in each for each in unmatched)
         and not (setting == "ignore_columns" and (options.held_out or options.prompts_only))
     ]
-
-
-def read_samples(paths: Sequence[str], options: ReadOptions) -> Reading[Sample]:
-    return RowReader(options, DialogueReader).read(paths)
-
-
-def read_texts(paths: Sequence[str], options: ReadOptions) -> Reading[TextSample]:
-    return RowReader(options, TextReader).read(paths)
 
 
 def prompts_of(rows: Iterable[Any], options: ReadOptions, name: str = "rows") -> Reading[Sample]:

@@ -47,6 +47,8 @@ class GrpoObjective(RewardedObjective):
         """Tensors are [prompts, completions, ...]."""
         groups = ranks.map(partial(self.rollouts.sample, step.number), step.examples)
         drawn = {name: torch.stack([group[name] for group in groups]) for name in groups[0]}
+        if self.settings.num_iterations == 1 and not self.settings.beta:
+            return drawn
         rows = [
             replace(row, sequences=tuple(map(row.prompt.followed_by, unpadded(ids))))
             for row, ids in zip(step.examples, drawn["ids"], strict=True)
