@@ -12,12 +12,16 @@ from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
 
 from tests.packing.kernels import flash
 from vlmtune.checks.fake_tensors import LiveBytes
 from vlmtune.packing import stock_attention, tower_attention, varlen
+from vlmtune.packing.attention import packed_attention
+from vlmtune.packing.mask import PackMask
+from vlmtune.packing.tree import grow_tree
 from vlmtune.tuning import lean_linear
+from vlmtune.tuning.lean_gate import use_lean_gates
 from vlmtune.tuning.lean_norm import use_lean_norms
 
 CPU = torch.device("cpu")
@@ -109,7 +113,46 @@ def test_a_norm_is_replaced_only_by_its_equal(kind, dtype):
         assert (found - expected).norm() / expected.norm() < (1e-6 if dtype == torch.float32 else 1e-2)
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.sampled_from(["padded", "apart", "kernel"]))
+class Clamped(LlamaMLP):
+    def forward(self, inputs):
+        return self.down_proj(self.act_fn(self.gate_proj(inputs).clamp(max=7)) * self.up_proj(inputs))
+
+
+def kept_for_backward(work):
+    with LiveBytes() as live:
+        output = work()
+        assert output.requires_grad
+        return live.now
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("kind", [LlamaMLP, Clamped])
+def test_a_gated_mlp_is_replaced_only_by_its_equal_that_keeps_less(kind, activation):
+    stock = kind(LlamaConfig(hidden_size=32, intermediate_size=96, hidden_act=activation))
+    lean, inputs = copy.deepcopy(stock), 20 * torch.randn(2, 9, 32)
+    use_lean_gates(lean)
+    torch.testing.assert_close(outcome(lean, inputs), outcome(stock, inputs))
+    saved = kept_for_backward(lambda: stock(inputs)) - kept_for_backward(lambda: lean(inputs))
+    assert saved == (2 * 9 * 96 * 4 if kind is LlamaMLP else 0)
+
+
+def test_attention_in_float32_keeps_its_inputs_in_their_own_precision():
+    inputs = [torch.randn(1, 8, 50, 64).bfloat16().requires_grad_() for _ in range(3)]
+    mask = PackMask(grow_tree([np.arange(50)], True), np.arange(50), in_float32=True)
+
+    def attend():
+        return packed_attention(None, *inputs, None, pack_mask=mask)[0].transpose(1, 2)
+
+    assert kept_for_backward(attend) < 5.2 * inputs[0].nbytes
+    exact = sdpa(*(each.float() for each in inputs), is_causal=True)
+    gradients = (torch.autograd.grad(each.square().sum(), inputs) for each in (attend(), exact))
+    for found, expected in zip(*gradients, strict=True):
+        assert (found - expected).norm() < 1e-2 * expected.norm()
+
+
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=6), st.sampled_from(["padded", "apart", "cpu", "kernel"])
+)
 def test_each_segment_of_a_tower_attends_as_if_alone(lengths, way):
     inputs = [torch.randn(1, 2, sum(lengths), 8, requires_grad=True) for _ in range(3)]
     bounds = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32)
@@ -118,7 +161,8 @@ def test_each_segment_of_a_tower_attends_as_if_alone(lengths, way):
         patch.setattr(varlen, "has_kernel", lambda *_: way == "kernel")
         patch.setattr(varlen, "varlen_attn", flash)
         options = {"cu_seq_lens_q": bounds, "max_length_q": max(lengths), "scaling": 0.3}
-        found, _ = tower_attention.segmented_attention(None, *inputs, **options)
+        name = tower_attention.SEGMENTED_ON_CPU if way == "cpu" else tower_attention.SEGMENTED
+        found, _ = ALL_ATTENTION_FUNCTIONS[name](None, *inputs, **options)
     pieces = zip(*(each.split(lengths, 2) for each in inputs), strict=True)
     expected = torch.cat([sdpa(*each, scale=0.3) for each in pieces], 2).transpose(1, 2)
     results = [(each, *torch.autograd.grad(each.square().sum(), inputs)) for each in (found, expected)]

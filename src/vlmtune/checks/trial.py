@@ -17,11 +17,11 @@ from vlmtune.engine.run import Run
 from vlmtune.findings import Finding, InputError
 from vlmtune.settings.schema import PARTS
 from vlmtune.tasks.base import Example, Objective, Step
+from vlmtune.tuning.base_model import weight_stamps
 from vlmtune.tuning.device import dtype_name, free_memory, is_out_of_memory, peak_memory, reset_peak_memory
 from vlmtune.tuning.model import Model
 from vlmtune.tuning.parts import PART_NAMES
 from vlmtune.tuning.passed_checks import PassedCheck, is_remembered
-from vlmtune.vlm.feature_cache import fingerprint
 
 # AdamW's two float32 moments, which the first update will allocate.
 STATE_BYTES_A_WEIGHT = {"adamw": 8, "adamw_8bit": 2, "sgd": 0}
@@ -69,13 +69,12 @@ def try_step(run: Run, whole_step: bool) -> tuple[list[Finding], Forecast | None
 
 
 def _passed_trial(run: Run) -> PassedCheck | None:
-    """On a GPU the trial is quicker than a digest of the weights. Rewards may change while nothing else does."""
+    """On a GPU the trial is quick. Rewards may change while nothing else does."""
     model, plan = run.backend.model, run.plan
     if model.device.type != "cpu" or run.backend.world.size > 1 or run.objective.on_policy:
         return None
-    if not is_remembered(model):
+    if not is_remembered(model) or not (weights := weight_stamps(model.settings)):
         return None
-    weights = fingerprint(model.network.named_parameters())
     return PassedCheck(model, ("trial", weights, plan.fingerprint(), run.data.task.chat_template))
 
 

@@ -49,6 +49,8 @@ def _gated_delta_net(mixer: Any, hidden: Tensor, scan: Scan) -> Tensor:
         )
         value = value.unflatten(-1, (-1, mixer.head_v_dim))
         options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        if mixed.is_cpu:  # there each branch would be padded to a whole chunk
+            options["chunk_size"] = min(64, mixed.shape[1])
         return delta_rule(query, key, value, g=g, beta=beta, **options)
 
     mixed = _convolved(mixer, mixer.conv1d, mixer.in_proj_qkv(hidden), scan, mixer.activation)

@@ -1,5 +1,6 @@
 """Attention over a pack, registered with transformers under a name of its own."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from vlmtune.tuning.device import moved
 PACKED = "vlmtune_packed"
 # What some models ask of their attention function, and this one does not do.
 UNSERVED = ("softcap", "s_aux", "sinks", "position_bias", "indices", "block_indices")
+# Fewer values do not repay the casts.
+FEWEST_NARROWED = 2**14
 
 
 @torch.compiler.disable
@@ -53,7 +56,9 @@ def packed_attention(
             earlier = pack_mask.earlier(part, query.device)
             k = torch.cat([key.index_select(2, earlier), k], 2)
             v = torch.cat([value.index_select(2, earlier), v], 2)
-        outputs.append(_attend(q, k, v, mask, dropout, scaling).transpose(1, 2))
+        outputs.append((output := _attend(q, k, v, mask, dropout, scaling)).transpose(1, 2))
+        if output.dtype != dtype and output.numel() >= FEWEST_NARROWED:
+            _save_narrowed(output, dtype)
     return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).to(dtype), None
 
 
@@ -78,6 +83,14 @@ def _attend(
         return scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
+
+
+def _save_narrowed(output: torch.Tensor, dtype: torch.dtype) -> None:
+    """sdpa ran in float32, but what it keeps for backward needs no more bits than its inputs had."""
+    with suppress(AttributeError, RuntimeError):  # it keeps nothing, or a checkpoint has taken that
+        for name in ("query", "key", "value", "output"):
+            saved = getattr(output.grad_fn, f"_raw_saved_{name}")
+            saved.register_hooks(lambda tensor: tensor.to(dtype), torch.Tensor.float)
 
 
 def _masks(

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_A_CHUNK = {"cpu": 2**23, "mps": 2**25, "cuda": 2**26}
+LOGITS_A_CHUNK = {"cpu": 2**22, "mps": 2**25, "cuda": 2**26}
 
 
 class _CrossEntropy(torch.autograd.Function):

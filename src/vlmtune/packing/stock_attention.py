@@ -31,7 +31,7 @@ def _repeated_heads(
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
 
-def _on_cpu(
+def on_cpu(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     """On a CPU without AMX, sdpa is slower in half precision."""
@@ -39,16 +39,10 @@ def _on_cpu(
     is_plain = mask is None and not (
         kwargs.get("dropout") or kwargs.get("is_causal", getattr(module, "is_causal", True))
     )
-    if (
-        (
-            is_plain
-            and not torch.is_grad_enabled()
-            and query.dtype == torch.bfloat16
-            and query.shape == key.shape
-        )
-        and cpu_has_bfloat16()
-        and query.shape[2] in PRODUCT_TOKENS
-    ):
+    is_suited = (
+        query.dtype == torch.bfloat16 and query.shape == key.shape and query.shape[2] in PRODUCT_TOKENS
+    )
+    if is_plain and is_suited and not torch.is_grad_enabled() and cpu_has_bfloat16():
         return _by_products(query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
     mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
     with torch.autocast(query.device.type, enabled=False):
@@ -67,6 +61,6 @@ def _by_products(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sc
     return output.transpose(1, 2)
 
 
-for _name, _function in ((ON_CPU, _on_cpu), (REPEATED_HEADS, _repeated_heads)):
+for _name, _function in ((ON_CPU, on_cpu), (REPEATED_HEADS, _repeated_heads)):
     AttentionInterface.register(_name, _function)
     AttentionMaskInterface.register(_name, sdpa_mask)

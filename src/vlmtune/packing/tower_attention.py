@@ -3,6 +3,8 @@
 Without flash-attn, transformers makes one call for each such segment, and reads the boundaries back in each block.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,14 +12,15 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from vlmtune.families.spec import Family
 from vlmtune.packing import varlen
-from vlmtune.packing.stock_attention import ON_CPU
+from vlmtune.packing.stock_attention import ON_CPU, on_cpu
 from vlmtune.tuning.device import moved
 
 # Such a tower hands over all its segments at once if the name of its attention has "flash" in it.
-SEGMENTED = "vlmtune_flash_segments"
+SEGMENTED, SEGMENTED_ON_CPU = "vlmtune_flash_segments", "vlmtune_flash_segments_on_cpu"
 # Without the kernel, segments up to this length are padded into one call. Longer ones repay a call each.
 LONGEST_PADDED = 256
 
@@ -27,10 +30,12 @@ _plans = WeakIdKeyDictionary()
 
 def tower_attention(family: Family, device: torch.device, dtype: torch.dtype) -> str | None:
     """The name of an attention function that serves this tower faster than sdpa, if there is one."""
+    is_slow = (
+        device.type == "cpu" and dtype != torch.float32 and not torch.cpu.get_capabilities().get("amx_bf16")
+    )
     if family.segmented_tower:
-        return SEGMENTED
-    is_slow = device.type == "cpu" and not torch.cpu.get_capabilities().get("amx_bf16")
-    return ON_CPU if is_slow and dtype != torch.float32 and family.media_axis is not None else None
+        return SEGMENTED_ON_CPU if is_slow else SEGMENTED
+    return ON_CPU if is_slow and family.media_axis is not None else None
 
 
 def segmented_attention(
@@ -44,6 +49,7 @@ def segmented_attention(
     max_length_q: int,
     dropout: float = 0.0,
     scaling: float | None = None,
+    attend_alone: Callable[..., tuple[torch.Tensor, None]] = sdpa_attention_forward,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Inputs are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
@@ -54,14 +60,13 @@ def segmented_attention(
     if bounds not in _plans:
         _plans[bounds] = _plan(bounds.tolist(), query.device)
     lengths, padding = _plans[bounds]
-    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
     if padding is None:
         pieces = zip(*(each.split(lengths, 2) for each in inputs), strict=True)
-        outputs = [scaled_dot_product_attention(*each, **options).transpose(1, 2) for each in pieces]
-        return torch.cat(outputs, 1), None
+        options = {"dropout": dropout, "scaling": scaling, "is_causal": False}
+        return torch.cat([attend_alone(module, *each, None, **options)[0] for each in pieces], 1), None
     slots, visible, filled = padding
     q, k, v = (each[0].transpose(0, 1)[slots].transpose(1, 2) for each in inputs)
-    padded = scaled_dot_product_attention(q, k, v, visible, **options)
+    padded = scaled_dot_product_attention(q, k, v, visible, dropout, scale=scaling)
     return padded.transpose(1, 2).flatten(0, 1).index_select(0, filled)[None], None
 
 
@@ -77,3 +82,4 @@ def _plan(bounds: list[int], device: torch.device) -> tuple[list[int], list[torc
 
 
 AttentionInterface.register(SEGMENTED, segmented_attention)
+AttentionInterface.register(SEGMENTED_ON_CPU, partial(segmented_attention, attend_alone=on_cpu))

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from vlmtune.architectures.registry import is_built_from_parts
 from vlmtune.console import notice
 from vlmtune.findings import Finding, InputError
+from vlmtune.media.files import stamp
 from vlmtune.settings.run_file import RUN_FILE, read_run_file
 from vlmtune.settings.schema import Settings
 from vlmtune.tuning.sources import explained, find_file, is_local, located, model_source, named_source
@@ -147,6 +148,14 @@ def fingerprint(source: str) -> str | None:
     with explained(source, "weights"):
         digests = sorted(digest for file in _weight_files(source) for digest in _digests(file))
     return xxhash.xxh3_128_hexdigest(b"".join(digests)) if digests else None
+
+
+def weight_stamps(settings: Settings) -> list[object] | None:
+    """They change whenever a file of the weights that a run starts from is written. None if those are not known."""
+    if not (source := _weights_source(settings)):
+        return None
+    groups = [_weight_files(each) for each in (source, settings.lora_weight_path) if each]
+    return [(file, stamp(str(file))) for files in groups for file in sorted(files)] if all(groups) else None
 
 
 def _weight_files(source: str) -> list[Path]:

@@ -92,6 +92,10 @@ def prepare_device(settings: Settings, device: torch.device) -> None:
         use_expandable_segments()
     elif settings.tf32:
         notice(f"tf32 has no effect on {device.type}.")
+    if device.type == "cpu":
+        # oneDNN, and torch above it, keep 1,024 kernels each, and every new length of a pack brings dozens.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "96")
     if platform.libc_ver()[0] == "glibc":
         _tune_allocator(settings, device)
 

@@ -3,13 +3,11 @@
 import json
 import sys
 from collections.abc import Collection
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
+from vlmtune.fingerprint import code_fingerprint
 from vlmtune.media.store import Store
 from vlmtune.settings.schema import OutputSettings
 from vlmtune.tuning.model import Model
@@ -46,7 +44,9 @@ class PassedCheck:
         forwards = {getattr(type(each).forward, "__code__", None) for each in model.network.modules()}
         code = sorted((each.co_filename, each.co_firstlineno) for each in forwards if each)
         versions = [getattr(sys.modules.get(name), "__version__", None) for name in LIBRARIES]
-        self.key = repr((facts, settings, model.dtype, _hardware(model.device), code, versions, _own_code()))
+        self.key = repr(
+            (facts, settings, model.dtype, _hardware(model.device), code, versions, code_fingerprint())
+        )
         self.store = Store("checks", DISK_BYTES)
 
     def recall(self) -> dict[str, Any] | None:
@@ -61,10 +61,3 @@ def _hardware(device: torch.device) -> object:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return device.type, sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads()
-
-
-@cache
-def _own_code() -> str:
-    """A clone has no version, and changes without one."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))

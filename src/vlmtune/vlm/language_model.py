@@ -16,6 +16,7 @@ from vlmtune.tuning import parts
 from vlmtune.tuning.blocks import blocks_of
 from vlmtune.tuning.compiling import compile_blocks
 from vlmtune.tuning.device import to_device
+from vlmtune.tuning.lean_gate import use_lean_gates
 from vlmtune.tuning.lean_linear import use_lean_linears
 from vlmtune.tuning.lean_norm import use_lean_norms
 from vlmtune.tuning.model import Model
@@ -50,6 +51,7 @@ class LanguageModel(Model):
                 use_lean_linears(self.network, device, dtype)
             if self.is_tuned:
                 use_lean_norms(self.network)
+                use_lean_gates(self.network)
         trains_here = self.is_tuned and not settings.gpu_memory
         tower = tower_attention(self.family, device, dtype if trains_here else torch.float32)
         self.attention = AttentionSwitch(self.network, tower)
