@@ -135,3 +135,16 @@ def tab(page, name):
 
 def command(page):
     return page.locator("#command textarea")
+
+
+def ask(page, prompt, file=None):
+    tab(page, "Ask")
+    if file:
+        if (clear := page.get_by_role("button", name="Clear")).count():
+            clear.click()
+        page.locator("input[type=file]").first.set_input_files(file)
+        page.locator(".file-preview", has_text=file.suffix).wait_for()
+    page.get_by_role("textbox", name="Question").first.fill(prompt)
+    page.evaluate("document.querySelectorAll('.vt-answer').forEach(each => each.className = '')")
+    press(page, "Ask both models")
+    page.locator("#tuned .vt-answer, #tuned .vt-bad").first.wait_for(state="attached", timeout=100_000)

@@ -15,6 +15,7 @@ import vlmtune
 from tests.families.tiny import tiny_model
 from tests.grounding import scenes
 from tests.ui.browser import (
+    ask,
     choose,
     chromium_page,
     command,
@@ -58,21 +59,6 @@ def page(tmp_path, monkeypatch):
         page.address, page.server = address, psutil.Process(process.pid)
         yield page
         assert not [each for each in psutil.Process(process.pid).memory_maps() if "libtorch" in each.path]
-
-
-def ask(page, prompt, file=None):
-    tab(page, "Ask")
-    if file:
-        if (clear := page.get_by_role("button", name="Clear")).count():
-            clear.click()
-        page.locator("input[type=file]").first.set_input_files(file)
-        expect(page.locator(".file-preview")).to_contain_text(file.suffix)
-    page.get_by_role("textbox", name="Question").first.fill(prompt)
-    page.evaluate("document.querySelectorAll('.vt-answer').forEach(each => each.className = '')")
-    started = time.monotonic()
-    press(page, "Ask both models")
-    expect(page.locator("#tuned .vt-answer, #tuned .vt-bad")).to_be_attached()
-    return time.monotonic() - started
 
 
 def answers(page):
@@ -140,9 +126,9 @@ def test_a_run_a_stop_a_resume_and_an_answer(page, tmp_path, run):
     expect(page.locator("#run polyline")).to_have_count(3)
     look(page, "training")
 
-    first = ask(page, "what colour", tmp_path / "1.png")
+    ask(page, "what colour", tmp_path / "1.png")
     expect(page.locator("#tuned")).to_contain_text(re.compile(r"checkpoint-\d+0, on the CPU"))
-    print(f"first question {first:.1f} s, second {ask(page, 'what is this'):.1f} s")
+    ask(page, "what is this")
 
     tab(page, "Run")
     page.get_by_role("button", name="Stop", exact=True).dblclick(delay=200)

@@ -1,5 +1,6 @@
 """All that the page does with no model, in Chromium, on one server."""
 
+import io
 import json
 import re
 import shlex
@@ -10,8 +11,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 import vlmtune
@@ -180,6 +183,20 @@ def test_pairs_in_rows(page, site):
     fill(page, data_path="pairs.jsonl")
     press(page, "Show rows")
     expect(page.locator("#rows .vt-pairs")).to_have_text(re.compile(r"chosen\s*yes\s*rejected\s*no"))
+
+
+def test_boxes_in_rows(page, site):
+    Image.new("RGB", (200, 100), "white").save(site.folder / "white.png")
+    objects = {"ref": ["cat"], "bbox": [[40, 20, 160, 80]]}
+    write_rows(site.folder / "boxes.jsonl", [{"image": "white.png", "objects": objects}])
+    fill(page, data_path="boxes.jsonl")
+    press(page, "Show rows")
+    expect(page.locator("#rows")).to_contain_text("cat")
+    look(page, "boxes")
+    shown = Image.open(io.BytesIO(page.locator("#rows img").screenshot())).convert("RGB").resize((200, 100))
+    red, green, _ = np.asarray(shown, int).transpose(2, 0, 1)
+    ys, xs = np.nonzero(green - red > 40)
+    assert [xs.min(), ys.min(), xs.max(), ys.max()] == pytest.approx(objects["bbox"][0], abs=3)
 
 
 @pytest.mark.exhaustive

@@ -1,0 +1,34 @@
+"""The page's first question and its second, in Chromium, about two pictures, on a tuned SmolVLM."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import vlmtune
+from benchmarks import workloads
+from benchmarks.measuring import hardware
+from benchmarks.models import SMOLVLM
+from tests.ui.browser import ask, chromium_page, fill, server
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, seconds = Path(name), []
+        workloads.write(folder, rows=10)
+        settings = {"model_id": SMOLVLM, "max_image_size": 512, "max_steps": 1, "max_new_tokens": 16}
+        vlmtune.train(data_path=folder / "questions.json", output_dir=folder / "run", **settings)
+        with chromium_page() as page, server(folder, OMP_NUM_THREADS=str(os.cpu_count())) as (address, _):
+            page.goto(address)
+            page.wait_for_url("**/")
+            fill(page, output_dir="run")
+            for picture in ("8.jpg", "9.jpg"):
+                started = time.perf_counter()
+                ask(page, "What is in the picture?", folder / picture)
+                seconds.append(time.perf_counter() - started)
+                assert page.locator("#tuned .vt-answer").count()
+    print(f"{hardware()}: {seconds[0]:.1f} s, then {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.2f}x.")
+
+
+if __name__ == "__main__":
+    main()
