@@ -122,6 +122,12 @@ def _tune_allocator(settings: Settings, device: torch.device) -> None:
         mallopt(M_MMAP_THRESHOLD, 2**18)
 
 
+def release_memory() -> None:
+    """Gives back to the system what glibc was told to keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

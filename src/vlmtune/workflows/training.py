@@ -38,7 +38,7 @@ from vlmtune.settings.run_file import RUN_FILE, run_file_text
 from vlmtune.settings.schema import Settings
 from vlmtune.tasks.language import LanguageTask
 from vlmtune.tuning.base_model import pinned
-from vlmtune.tuning.device import dtype_name, find_device, find_dtype, peak_memory
+from vlmtune.tuning.device import dtype_name, find_device, find_dtype, peak_memory, release_memory
 from vlmtune.tuning.serving import Record
 from vlmtune.workflows.checking import show_inspection
 from vlmtune.workflows.output_dir import require_free
@@ -55,7 +55,9 @@ def train(settings: Settings) -> TrainResult:
         notice("gpu_memory has no effect on train; it is for `vlmtune check`.")
     settings = with_engine(settings)
     with joined(settings) as world:
-        return _train(_resolved(settings), SharedFolder(str(settings.output_dir), world), world)
+        result = _train(_resolved(settings), SharedFolder(str(settings.output_dir), world), world)
+    release_memory()
+    return result
 
 
 def _train(settings: Settings, folder: SharedFolder, world: World) -> TrainResult:
