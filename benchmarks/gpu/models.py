@@ -277,5 +277,9 @@ def save_model(name: str, small: bool, device: str, folder: Path) -> None:
     for path, weight in model.named_parameters():
         if "mm_input_projection" in path:  # it starts at zero, and Gemma would ignore its pictures
             weight.data.normal_(std=len(weight) ** -0.5)
+    for attention in model.modules():
+        # Gemma 4 learns the scale of its scores. Left at 1, rounding alone moves its gradient by a quarter.
+        if hasattr(attention, "q_norm") and attention.scaling == 1:
+            attention.q_norm.weight.data.fill_(attention.head_dim**-0.5)
     model.save_pretrained(folder, max_shard_size="5GB")
     processor.save_pretrained(folder)

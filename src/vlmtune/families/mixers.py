@@ -49,9 +49,9 @@ def _gated_delta_net(mixer: Any, hidden: Tensor, scan: Scan) -> Tensor:
         )
         value = value.unflatten(-1, (-1, mixer.head_v_dim))
         options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        if mixed.is_cpu:  # there each branch would be padded to a whole chunk
-            options["chunk_size"] = min(64, mixed.shape[1])
-        return delta_rule(query, key, value, g=g, beta=beta, **options)
+        # On a CPU each branch would be padded to a whole chunk.
+        chunks = {"chunk_size": min(64, mixed.shape[1])} if mixed.is_cpu else {}
+        return delta_rule(query, key, value, g=g, beta=beta, **options, **chunks)
 
     mixed = _convolved(mixer, mixer.conv1d, mixer.in_proj_qkv(hidden), scan, mixer.activation)
     log_decay = -mixer.A_log.float().exp() * softplus(mixer.in_proj_a(hidden).float() + mixer.dt_bias)
