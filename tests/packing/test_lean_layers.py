@@ -50,6 +50,17 @@ def test_a_lean_linear_layer_gives_torchs_output_and_gradients(autocast, monkeyp
     torch.testing.assert_close(outcome(lean, inputs, autocast), outcome(stock, inputs, autocast), **tolerance)
 
 
+@pytest.mark.parametrize(
+    ("name", "avx512", "expected"),
+    [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel Xeon", True, False)],
+)
+def test_float32_leaves_mkl_only_where_that_lacks_avx512(name, avx512, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
+    assert lean_linear.prefers_onednn.__wrapped__(torch.float32) == (
+        expected and torch.backends.mkldnn.is_available()
+    )
+
+
 class Residual(torch.nn.Sequential):
     def forward(self, inputs):
         return inputs + super().forward(inputs)

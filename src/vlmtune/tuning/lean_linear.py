@@ -26,9 +26,10 @@ def use_lean_linears(model: torch.nn.Module, device: torch.device, dtype: torch.
 
 @cache
 def prefers_onednn(dtype: torch.dtype) -> bool:
-    """torch leaves float32 to MKL, which does not use its best kernels on AMD's processors, and fuses nothing."""
-    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    is_faster = {torch.float32: is_amd, torch.bfloat16: cpu_has_bfloat16()}.get(dtype, False)
+    """torch leaves float32 to MKL, which uses no AVX-512 on AMD's processors. With AVX2 alone, MKL is the faster."""
+    capabilities = torch.cpu.get_capabilities()
+    is_held_back = "AMD" in capabilities.get("cpu_name", "") and capabilities.get("avx512_f", False)
+    is_faster = {torch.float32: is_held_back, torch.bfloat16: cpu_has_bfloat16()}.get(dtype, False)
     return is_faster and torch.backends.mkldnn.is_available()
 
 
