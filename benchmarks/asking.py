@@ -9,19 +9,20 @@ import vlmtune
 from benchmarks import workloads
 from benchmarks.measuring import hardware
 from benchmarks.models import SMOLVLM
-from tests.ui.browser import ask, chromium_page, fill, server
+from tests.ui.browser import ask, chromium_page, fill, server, unfold
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, seconds = Path(name), []
         workloads.write(folder, rows=10)
-        settings = {"model_id": SMOLVLM, "max_image_size": 512, "max_steps": 1, "max_new_tokens": 16}
+        settings = {"model_id": SMOLVLM, "max_image_size": 512, "max_steps": 1}
         vlmtune.train(data_path=folder / "questions.json", output_dir=folder / "run", **settings)
         with chromium_page() as page, server(folder, OMP_NUM_THREADS=str(os.cpu_count())) as (address, _):
             page.goto(address)
             page.wait_for_url("**/")
-            fill(page, output_dir="run")
+            unfold(page, "All other settings", "Saving, evaluation")
+            fill(page, output_dir="run", max_new_tokens=16)
             for picture in ("8.jpg", "9.jpg"):
                 started = time.perf_counter()
                 ask(page, "What is in the picture?", folder / picture)

@@ -6,6 +6,7 @@ import json
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 import torch
@@ -17,9 +18,13 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import vlmtune
 from tests.families.rows import row, write_rows
 from tests.families.tiny import tiny_model
+from vlmtune.data.sample import Sample
 from vlmtune.data.spreadsheet_text import guarded, unguarded
+from vlmtune.media.sources import ImageSource
 from vlmtune.vlm.model import VLM
+from vlmtune.vlm.tower import Tower
 from vlmtune.workflows.answer_file import AnswerFile
+from vlmtune.workflows.predicting import batches_by_media
 
 EXACT = {"dtype": "float32", "device": "cpu"}
 QUESTION = "what colour is this?"
@@ -106,6 +111,38 @@ def test_batched_answers_equal_single_ones_and_stock_ones(untrained, run, monkey
         torch.cat(stock.logits).softmax(-1).amax(-1).min().item(), rel=1e-3
     )
     assert untrained.predict(chat) == single[0]
+
+
+def test_scattered_questions_run_the_tower_once_and_come_back_in_order(run, pictures, command, monkeypatch):
+    rows = [{"image": str(pictures / name), "question": QUESTION} for _ in range(4) for name in COLOURS]
+    predictor, expected = vlmtune.Predictor(run), [*COLOURS.values()] * 4
+    seen, one_call = [], Tower._run
+
+    def counted(tower, call, entries):
+        seen.extend(each.item.key for each in call if each.cacheable)
+        return one_call(tower, call, entries)
+
+    monkeypatch.setattr(Tower, "_run", counted)
+    assert predictor.predict_many(rows, per_device_eval_batch_size=3) == expected and len(seen) == 3
+    shutil.copy(pictures / "c.png", pictures / "a.png")
+    assert predictor.predict_many(rows[:2]) == [COLOURS["c.png"], COLOURS["b.png"]]
+
+    shutil.copy(run.parent / "a.png", pictures)
+    (data := pictures.with_suffix(".json")).write_text(json.dumps(rows))
+    asked = "predict", run, "--data_path", data, "--per_device_eval_batch_size", 3
+    assert [json.loads(line)["answer"] for line in command(*asked)[1].splitlines()] == expected
+    command(*asked, "--output_file", out := data.with_suffix(".jsonl"))
+    assert [each["answer"] for each in lines(out)] == expected
+
+
+@given(st.lists(st.sampled_from(["", "a", "b", "c"])), st.integers(1, 5))
+def test_batches_are_full_and_hold_each_row_once(names, size):
+    rows = dict(enumerate(Sample("f", 1, (), (ImageSource(name),) if name else ()) for name in names))
+    batches = list(batches_by_media(rows, size))
+    order = [place for batch in batches for place in batch]
+    assert sorted(order) == list(rows) and all(len(batch) == size for batch in batches[:-1])
+    runs = [name for name, _ in groupby(names[place] for place in order) if name]
+    assert len(runs) == len(set(runs))
 
 
 def test_a_predictor_asks_as_the_run_was_trained(run, tmp_path):

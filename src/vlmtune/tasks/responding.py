@@ -9,6 +9,7 @@ from vlmtune.tasks.base import Request
 from vlmtune.vlm.boxes import frames_of, objects_in
 from vlmtune.vlm.building import takes_fast_path
 from vlmtune.vlm.constraint import Grammars
+from vlmtune.vlm.feature_cache import FeatureCache
 from vlmtune.vlm.language_model import LanguageModel
 from vlmtune.vlm.model import VLM
 from vlmtune.vlm.model_check import check_rows
@@ -23,6 +24,8 @@ class LanguageResponder:
         # The numbers of pictures and videos with which the fast path has passed its self-test.
         self.tested: set[tuple[int, int]] = set()
         self.may_be_fast = True
+        # In memory only, for a picture whose questions reach into the next batch.
+        self.recent = FeatureCache("", disk_bytes=0)
 
     def __call__(self, samples: Sequence[Sample], request: Request) -> list[Answer | InputError]:
         if request.output_video:
@@ -40,8 +43,8 @@ class LanguageResponder:
                     results[place] = InputError(*errors)
                     del prompts[place]
         if sound := list(prompts.values()):
-            # No feature cache: each picture is asked about once.
-            vlm = VLM(Tower(self.model), self._is_fast(sound))
+            fast = self._is_fast(sound)
+            vlm = VLM(Tower(self.model, self.recent if fast else None), fast)
             completions = vlm.generate(sound, self._sampling(request))
             for prompt, each in zip(sound, completions, strict=True) if request.reads_boxes else ():
                 each.answer.objects = objects_in(each.answer, frames_of(vlm.family.boxes, prompt.media))

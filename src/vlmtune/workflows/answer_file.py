@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,8 @@ class AnswerFile:
         self.columns = self._columns()
         # The places of the lines in the file, in its order.
         self.written: list[int] = []
+        self.is_stream = not self.path or self.path.is_char_device() or self.path.is_fifo()
+        self.answered: set[int] = set()
 
     def _columns(self) -> list[str]:
         return list(dict.fromkeys([*(name for line in self.lines for name in line), "error"]))
@@ -68,7 +71,7 @@ class AnswerFile:
     @contextmanager
     def opened(self, model: str) -> Iterator[None]:
         """`model` is a digest of all that decides the answers, so that two models' are never mixed."""
-        if not self.path or self.path.is_char_device() or self.path.is_fifo():
+        if not self.path or self.is_stream:
             self._append(self._header())
             yield
             return
@@ -102,8 +105,13 @@ class AnswerFile:
     def add(self, results: Mapping[int, Line]) -> None:
         for place, result in results.items():
             self.lines[place] |= result
-        self._append("".join(self._text(self.lines[place]) for place in results))
-        self.written += results
+        self.answered.update(results)
+        # A stream cannot be put in order afterwards, so there a line waits for those before it.
+        places = list(
+            takewhile(self.answered.__contains__, count(len(self.written))) if self.is_stream else results
+        )
+        self._append("".join(self._text(self.lines[place]) for place in places))
+        self.written += places
 
     def _append(self, text: str) -> None:
         if not self.path:

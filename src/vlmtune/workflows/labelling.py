@@ -27,7 +27,7 @@ from vlmtune.tuning.base_model import Base
 from vlmtune.tuning.serving import Record
 from vlmtune.vlm.template import THINKING
 from vlmtune.workflows.answer_file import ASKED, RESULT, AnswerFile, Line
-from vlmtune.workflows.predicting import Session, all_unasked, as_answer, no_question
+from vlmtune.workflows.predicting import Session, all_unasked, as_answer, batches_by_media, no_question
 
 # A column of the input with one of these names gets `input_` before it.
 _OWN_NAMES = set(map(plain_name, ("row", *ASKED, *RESULT, "error", "objects")))
@@ -64,8 +64,7 @@ def label(session: Session, paths: Sequence[str], output: str | None, prompt: st
         if done := len(rows) - len(file.pending):
             say(f"{done:,} of the {len(rows):,} rows are already answered in {output}.")
         with progress("Answering", len(file.pending)) as advance:
-            for start in range(0, len(file.pending), request.batch_size):
-                batch = {place: rows[place] for place in file.pending[start : start + request.batch_size]}
+            for batch in batches_by_media({place: rows[place] for place in file.pending}, request.batch_size):
                 samples = [row for row in batch.values() if isinstance(row, Sample)]
                 answers, results = iter(session.answers(samples, request) if samples else ()), {}
                 for place, row in batch.items():

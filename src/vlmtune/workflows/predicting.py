@@ -2,10 +2,12 @@
 
 import gc
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 from vlmtune.console import notice
 from vlmtune.data.in_memory import as_row, plain_media
@@ -24,6 +26,8 @@ from vlmtune.tuning.device import is_out_of_memory
 from vlmtune.tuning.model import Model
 from vlmtune.workflows.opening import open_run
 from vlmtune.workflows.quiet import quiet_libraries
+
+R = TypeVar("R")
 
 PER_CALL = (
     "max_new_tokens",
@@ -119,8 +123,9 @@ class Session:
             (record.row, InputError(*(each for each in errors if each.row == record.row)))
             for record in reading.rejected
         ]
-        for samples, answers in self.batches(reading.samples, request):
-            for sample, answer in zip(samples, answers, strict=True):
+        for batch in batches_by_media(dict(enumerate(reading.samples)), request.batch_size):
+            samples = list(batch.values())
+            for sample, answer in zip(samples, self.answers(samples, request), strict=True):
                 if isinstance(answer, InputError) and not skips:
                     raise InputError(
                         *(replace(each, file=sample.file, row=sample.row) for each in answer.findings)
@@ -142,13 +147,6 @@ class Session:
             )
         return prompts_of(map(as_row, rows), options)
 
-    def batches(
-        self, samples: Sequence[Sample], request: Request
-    ) -> Iterator[tuple[Sequence[Sample], list[Answer | InputError]]]:
-        for start in range(0, len(samples), request.batch_size):
-            batch = samples[start : start + request.batch_size]
-            yield batch, self.answers(batch, request)
-
     def answers(self, samples: Sequence[Sample], request: Request) -> list[Answer | InputError]:
         """A batch that fails is halved, until it fits in memory or the row at fault is alone."""
         respond = self.load()
@@ -167,6 +165,16 @@ class Session:
         gc.collect()
         half = len(samples) // 2
         return self.answers(samples[:half], request) + self.answers(samples[half:], request)
+
+
+def batches_by_media(rows: Mapping[int, R], size: int) -> Iterator[dict[int, R]]:
+    """Rows about the same media follow the first of them, so that they share its features and its prefill."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for place, row in rows.items():
+        groups[(isinstance(row, Sample) and row.media) or place].append(place)
+    places = chain.from_iterable(groups.values())
+    while batch := {place: rows[place] for place in islice(places, size)}:
+        yield batch
 
 
 def as_answer(result: Answer | InputError) -> Answer:
