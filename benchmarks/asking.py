@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import vlmtune
@@ -24,9 +23,7 @@ def main() -> None:
             unfold(page, "All other settings", "Saving, evaluation")
             fill(page, output_dir="run", max_new_tokens=16)
             for picture in ("8.jpg", "9.jpg"):
-                started = time.perf_counter()
-                ask(page, "What is in the picture?", folder / picture)
-                seconds.append(time.perf_counter() - started)
+                seconds.append(ask(page, "What is in the picture?", folder / picture))
                 assert page.locator("#tuned .vt-answer").count()
     print(f"{hardware()}: {seconds[0]:.1f} s, then {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.2f}x.")
 

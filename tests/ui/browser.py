@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -138,6 +139,7 @@ def command(page):
 
 
 def ask(page, prompt, file=None):
+    """Gives the seconds from pressing the button to the last answer."""
     tab(page, "Ask")
     if file:
         if (clear := page.get_by_role("button", name="Clear")).count():
@@ -146,5 +148,7 @@ def ask(page, prompt, file=None):
         page.locator(".file-preview", has_text=file.suffix).wait_for()
     page.get_by_role("textbox", name="Question").first.fill(prompt)
     page.evaluate("document.querySelectorAll('.vt-answer').forEach(each => each.className = '')")
+    started = time.perf_counter()
     press(page, "Ask both models")
     page.locator("#tuned .vt-answer, #tuned .vt-bad").first.wait_for(state="attached", timeout=100_000)
+    return time.perf_counter() - started

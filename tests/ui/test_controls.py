@@ -152,6 +152,28 @@ def test_both_models_stay_loaded_and_answer_as_each_alone(tmp_path, tuning, mode
     )
 
 
+@pytest.mark.parametrize(("vision_tuning", "tower_runs"), [("frozen", 2), ("lora", 6)])
+def test_both_models_share_a_tower_that_was_not_tuned(tmp_path, vision_tuning, tower_runs):
+    write_data(tmp_path)
+    settings = {
+        "model_id": tiny_model(),
+        "max_steps": 1,
+        "learning_rate": 0.1,
+        "vision_tuning": vision_tuning,
+    }
+    vlmtune.train(data_path=tmp_path / "rows.jsonl", output_dir=(run := tmp_path / "run"), **settings)
+    options, runs = {"max_new_tokens": 4, "dtype": "float32"}, []
+    both = BothModels(str(run), options)
+    both.ask("what", [str(tmp_path / "3.png")], [])
+    both.sessions[False].model.tower_blocks[0].mlp.register_forward_hook(lambda *_: runs.append(1))
+    for question, picture in (("what", "1.png"), ("why", "1.png"), ("why", "2.png")):
+        for as_base, model in ((True, tiny_model()), (False, run)):
+            found = both.ask(question, [str(tmp_path / picture)], [], as_base)
+            expected = vlmtune.predict(model, question, tmp_path / picture, **options)
+            assert (found, found.confidence) == (expected, expected.confidence)
+    assert len(runs) == tower_runs
+
+
 def test_advice_names_fields_and_where_they_are():
     def worded(fix):
         return for_the_page(Finding("code", "Message.", fix)).fix

@@ -6,11 +6,13 @@ from vlmtune.data.sample import Sample
 from vlmtune.findings import Finding, InputError
 from vlmtune.results import Answer
 from vlmtune.tasks.base import Request
+from vlmtune.tuning.blocks import patch_forward
 from vlmtune.vlm.boxes import frames_of, objects_in
 from vlmtune.vlm.building import takes_fast_path
 from vlmtune.vlm.constraint import Grammars
 from vlmtune.vlm.feature_cache import FeatureCache
 from vlmtune.vlm.language_model import LanguageModel
+from vlmtune.vlm.last_call import remembering_towers
 from vlmtune.vlm.model import VLM
 from vlmtune.vlm.model_check import check_rows
 from vlmtune.vlm.sampling import Sampling
@@ -26,6 +28,7 @@ class LanguageResponder:
         self.may_be_fast = True
         # In memory only, for a picture whose questions reach into the next batch.
         self.recent = FeatureCache("", disk_bytes=0)
+        self.towers = remembering_towers(model)
 
     def __call__(self, samples: Sequence[Sample], request: Request) -> list[Answer | InputError]:
         if request.output_video:
@@ -45,7 +48,8 @@ class LanguageResponder:
         if sound := list(prompts.values()):
             fast = self._is_fast(sound)
             vlm = VLM(Tower(self.model, self.recent if fast else None), fast)
-            completions = vlm.generate(sound, self._sampling(request))
+            with patch_forward(self.towers if len(sound) == 1 else {}):
+                completions = vlm.generate(sound, self._sampling(request))
             for prompt, each in zip(sound, completions, strict=True) if request.reads_boxes else ():
                 each.answer.objects = objects_in(each.answer, frames_of(vlm.family.boxes, prompt.media))
             results.update(zip(prompts, (each.answer for each in completions), strict=True))
