@@ -1,4 +1,4 @@
-"""The page's first question and its second, in Chromium, about two pictures, on a tuned SmolVLM."""
+"""The page's first question and later ones, in Chromium, on a tuned SmolVLM."""
 
 import os
 import tempfile
@@ -9,6 +9,12 @@ from benchmarks import workloads
 from benchmarks.measuring import hardware
 from benchmarks.models import SMOLVLM
 from tests.ui.browser import ask, chromium_page, fill, server, unfold
+
+QUESTIONS = {
+    "first": ("What is in the picture?", "8.jpg"),
+    "second, about the same picture": ("Describe its colours in detail.", None),
+    "third, about a new one": ("What is in the picture?", "9.jpg"),
+}
 
 
 def main() -> None:
@@ -22,10 +28,11 @@ def main() -> None:
             page.wait_for_url("**/")
             unfold(page, "All other settings", "Saving, evaluation")
             fill(page, output_dir="run", max_new_tokens=16)
-            for picture in ("8.jpg", "9.jpg"):
-                seconds.append(ask(page, "What is in the picture?", folder / picture))
+            print(hardware())
+            for title, (question, picture) in QUESTIONS.items():
+                seconds.append(ask(page, question, picture and folder / picture))
                 assert page.locator("#tuned .vt-answer").count()
-    print(f"{hardware()}: {seconds[0]:.1f} s, then {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.2f}x.")
+                print(f"{title}: {seconds[-1]:.1f} s, {seconds[-1] / seconds[0]:.2f}x")
 
 
 if __name__ == "__main__":
