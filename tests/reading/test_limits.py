@@ -19,11 +19,12 @@ CAPPED = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 from vlmtune.data.options import ReadOptions
-from tests.reading.rows import read_samples
+from vlmtune.data.layouts.reader import DialogueReader
+from vlmtune.data.reading import RowReader
 from vlmtune.media.probe import FrameSampling, probe
 
 for path in sys.argv[1:]:
-    reading = read_samples([path], ReadOptions())
+    reading = RowReader(ReadOptions(), DialogueReader).read([path])
     media = probe([image for sample in reading.samples for image in sample.images], FrameSampling())
     print(json.dumps([[problem.code, problem.message] for problem in [*reading.findings, *media.values()]]))
 """
