@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,6 @@ class AnswerFile:
         # The places of the lines in the file, in its order.
         self.written: list[int] = []
         self.is_stream = not self.path or self.path.is_char_device() or self.path.is_fifo()
-        self.answered: set[int] = set()
 
     def _columns(self) -> list[str]:
         return list(dict.fromkeys([*(name for line in self.lines for name in line), "error"]))
@@ -105,11 +104,10 @@ class AnswerFile:
     def add(self, results: Mapping[int, Line]) -> None:
         for place, result in results.items():
             self.lines[place] |= result
-        self.answered.update(results)
-        # A stream cannot be put in order afterwards, so there a line waits for those before it.
-        places = list(
-            takewhile(self.answered.__contains__, count(len(self.written))) if self.is_stream else results
-        )
+        places = list(results)
+        if self.is_stream:  # it cannot be put in order afterwards, so a line waits for those before it
+            unwritten = range(len(self.written), len(self.lines))
+            places = list(takewhile(lambda place: self.lines[place]["finish_reason"], unwritten))
         self._append("".join(self._text(self.lines[place]) for place in places))
         self.written += places
 
