@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, inject_adapter_in_model
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -22,6 +23,7 @@ from vlmtune.packing.mask import PackMask
 from vlmtune.packing.tree import grow_tree
 from vlmtune.tuning import lean_linear
 from vlmtune.tuning.lean_gate import use_lean_gates
+from vlmtune.tuning.lean_lora import use_lean_lora
 from vlmtune.tuning.lean_norm import use_lean_norms
 
 CPU = torch.device("cpu")
@@ -36,13 +38,15 @@ def outcome(layer, inputs, autocast=False):
     with torch.autocast("cpu", torch.bfloat16, autocast):
         output = layer(inputs)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
-    return output, *torch.autograd.grad(output, [inputs, *layer.parameters()], upstream)
+    trained = [weight for weight in layer.parameters() if weight.requires_grad]
+    return output, *torch.autograd.grad(output, [inputs, *trained], upstream)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 150])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_lean_linear_layer_gives_torchs_output_and_gradients(autocast, monkeypatch):
+def test_a_lean_linear_layer_gives_torchs_output_and_gradients(autocast, rows, monkeypatch):
     monkeypatch.setattr(lean_linear, "prefers_onednn", in_float32)
-    stock, inputs = torch.nn.Linear(256, 300), torch.randn(2, 150, 256)
+    stock, inputs = torch.nn.Linear(256, 300), torch.randn(2, rows, 256)
     lean = copy.deepcopy(stock)
     lean_linear.use_lean_linears(lean, CPU, torch.bfloat16 if autocast else torch.float32)
     assert "forward" in vars(lean)
@@ -145,6 +149,25 @@ def test_a_gated_mlp_is_replaced_only_by_its_equal_that_keeps_less(kind, activat
     torch.testing.assert_close(outcome(lean, inputs), outcome(stock, inputs))
     saved = kept_for_backward(lambda: stock(inputs)) - kept_for_backward(lambda: lean(inputs))
     assert saved == (2 * 9 * 96 * 4 if kind is LlamaMLP else 0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize(("activation", "autocast"), [("silu", False), ("silu", True), ("gelu_new", True)])
+def test_a_gated_mlp_with_lora_has_pefts_gradients_and_keeps_no_gated_values(activation, autocast, dropout):
+    config = LoraConfig(r=2, target_modules=".*_proj", init_lora_weights=False, lora_dropout=dropout)
+    mlp = LlamaMLP(LlamaConfig(hidden_size=32, intermediate_size=960, hidden_act=activation))
+    stock, inputs = inject_adapter_in_model(config, mlp), torch.randn(2, 9, 32)
+    lean = copy.deepcopy(stock)
+    use_lean_lora(lean)
+    use_lean_gates(lean)
+    outcomes = []
+    for each in (lean, stock):
+        torch.manual_seed(0)
+        outcomes.append(outcome(each, inputs, autocast))
+    for found, expected in zip(*outcomes, strict=True):
+        assert (found - expected).norm() < (3e-2 if autocast else 1e-5) * expected.norm()
+    if not dropout:
+        assert kept_for_backward(lambda: lean(inputs)) < 2.5 * (2 * 9 * 960 * 4)
 
 
 def test_attention_in_float32_keeps_its_inputs_in_their_own_precision():

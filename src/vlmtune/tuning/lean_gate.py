@@ -1,4 +1,4 @@
-"""Gated feed-forward parts that work out their activation again in backward, and so need not keep it."""
+"""Gated feed-forward parts that work out their activation and its product again in backward, and keep neither."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vlmtune.tuning.blocks import patch_forward
+from vlmtune.tuning.lean_lora import lora_a_of
 
 PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
 
@@ -35,21 +36,33 @@ def _is_ordinary(mlp: Any) -> bool:
 def _forward(mlp: Any, *arguments: Any, **named: Any) -> torch.Tensor:
     if named or len(arguments) > 1 or torch.compiler.is_compiling():
         return type(mlp).forward(mlp, *arguments, **named)
-    return mlp.down_proj(_Gate.apply(mlp.gate_proj(*arguments), mlp.up_proj(*arguments), mlp.act_fn))
+    gate, up = mlp.gate_proj(*arguments), mlp.up_proj(*arguments)
+    return mlp.down_proj(*_Gate.apply(gate, up, mlp.act_fn, lora_a_of(mlp.down_proj)))
 
 
 class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, gate: torch.Tensor, up: torch.Tensor, activation: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.activation = activation
-        return activation(gate) * up
+    """The gated values and, given `lora_a`, their product with it, for which LoRA would otherwise keep them."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
+    def forward(
+        ctx: Any,
+        gate: torch.Tensor,
+        up: torch.Tensor,
+        activation: Callable[[torch.Tensor], torch.Tensor],
+        lora_a: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, ...]:
+        gated = activation(gate) * up
+        lora_a = None if lora_a is None else lora_a.to(gated.dtype)
+        ctx.save_for_backward(gate, up, lora_a)
+        ctx.activation = activation
+        return (gated,) if lora_a is None else (gated, (lora_a @ gated.flatten(0, -2).T).to(gated.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor, *to_down: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (gate, up, lora_a), to_lora_a = ctx.saved_tensors, None
         with torch.enable_grad():
             activated = ctx.activation(gate := gate.detach().requires_grad_())
-        return *torch.autograd.grad(activated, gate, upstream * up), upstream * activated, None
+        if to_down:
+            to_lora_a = to_down[0] @ (activated * up).flatten(0, -2).to(lora_a.dtype)
+            upstream = upstream.flatten(0, -2).addmm(to_down[0].T, lora_a).view(upstream.shape)
+        return *torch.autograd.grad(activated, gate, upstream * up), upstream * activated, None, to_lora_a

@@ -14,14 +14,26 @@ def use_lean_lora(model: torch.nn.Module) -> None:
             module.forward = partial(_forward, module)
 
 
-def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+def lora_a_of(layer: Any) -> torch.Tensor | None:
+    """The weight of a lean layer's first product, if its caller may take that product and pass it as `down`."""
+    is_lean = getattr(layer.forward, "func", None) is _forward and _is_active(layer)
+    takes_input_as_is = is_lean and type(layer.lora_dropout["default"]) is torch.nn.Identity
+    return layer.lora_A["default"].weight if takes_input_as_is else None
+
+
+def _is_active(layer: Any) -> bool:
+    return not (layer.disable_adapters or layer.merged) and layer.active_adapters == ["default"]
+
+
+def _forward(layer: Any, inputs: torch.Tensor, down: torch.Tensor | None = None) -> torch.Tensor:
+    if not _is_active(layer):
         return type(layer).forward(layer, inputs)
     rows = inputs.reshape(-1, inputs.shape[-1])
     result = layer.base_layer(rows)
-    # The rank is the first axis throughout: on a CPU, thin products run up to four times faster that way round.
-    down = (layer.lora_A["default"].weight @ layer.lora_dropout["default"](rows).T).to(result.dtype)
+    if down is None:
+        # The rank is the first axis throughout: on a CPU, thin products run up to four times faster that way.
+        down = layer.lora_A["default"].weight @ layer.lora_dropout["default"](rows).T
     up = layer.lora_B["default"].weight.T.to(result.dtype).contiguous()
     # A plain linear layer keeps nothing of its output for backward, so the update can be added in place.
     add = result.addmm_ if type(layer.base_layer) is torch.nn.Linear else result.addmm
-    return add(down.T, up, alpha=layer.scaling["default"]).unflatten(0, inputs.shape[:-1])
+    return add(down.to(result.dtype).T, up, alpha=layer.scaling["default"]).unflatten(0, inputs.shape[:-1])
