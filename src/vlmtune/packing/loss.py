@@ -6,6 +6,8 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
+from vlmtune.tuning.lean_linear import product
+
 LOGITS_A_CHUNK = {"cpu": 2**22, "mps": 2**25, "cuda": 2**26}
 
 
@@ -37,7 +39,7 @@ class _CrossEntropy(torch.autograd.Function):
         # A function of its own, so that one chunk's logits are freed before the next one's are made.
         def add_chunk(part: slice) -> None:
             chunk, targets = hidden[part], labels[part, None]
-            logits = _capped(linear(chunk, weight, bias), cap)
+            logits = _capped(product(chunk, weight, bias), cap)
             log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
             slope = logits.div_(cap).square_().neg_().add_(1) if cap else None
             del logits
@@ -51,7 +53,7 @@ class _CrossEntropy(torch.autograd.Function):
                 to_bias.add_(to_logits.sum(0))
             to_logits = to_logits.to(dtype)
             if to_hidden is not None:
-                to_hidden[part] = to_logits @ weight
+                to_hidden[part] = product(to_logits, weight.T)
             if to_weight is not None:
                 to_weight.add_(to_logits.T @ chunk)
 

@@ -7,8 +7,9 @@ import torch
 
 from vlmtune.tuning.device import cpu_has_bfloat16
 
-# Smaller products do not repay oneDNN's setting up.
-FEWEST_ROWS, FEWEST_WEIGHTS = 32, 2**16
+# Smaller weights do not repay oneDNN's setting up.
+FEWEST_WEIGHTS = 2**16
+ROWS_COMPARED = 32
 
 
 def use_lean_linears(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -71,7 +72,7 @@ class _FusedMlp:
         ):
             return self.own(inputs)
         if self.is_equal is None:
-            some = inputs[..., :FEWEST_ROWS, :]
+            some = inputs[..., :ROWS_COMPARED, :]
             found, expected, rounding = self._fused(some), self.own(some), 16 * torch.finfo(weight.dtype).eps
             self.is_equal = found.shape == expected.shape and bool(
                 (found - expected).norm() <= rounding * expected.norm()
@@ -100,19 +101,20 @@ class _Linear(torch.autograd.Function):
         ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _product(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype))
+        return product(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (rows, weight), (to_rows, to_weight, to_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _product(upstream, weight.to(upstream.dtype).T) if to_rows else None,
-            _product(upstream.T, rows.T) if to_weight else None,
+            product(upstream, weight.to(upstream.dtype).T) if to_rows else None,
+            product(upstream.T, rows.T) if to_weight else None,
             upstream.sum(0) if to_bias else None,
         )
 
 
-def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear` by the faster library, for use where autograd does not record."""
     multiply = _onednn if _suits_onednn(rows, weight) else torch.nn.functional.linear
     return multiply(rows, weight, bias)
 
@@ -121,7 +123,7 @@ def _suits_onednn(rows: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
         rows.is_cpu
         and not torch.compiler.is_compiling()
-        and len(rows) >= FEWEST_ROWS
+        and len(rows) > 0
         and weight.numel() >= FEWEST_WEIGHTS
         and type(weight) in (torch.Tensor, torch.nn.Parameter)  # and not the memory estimate's fake ones
         and prefers_onednn(rows.dtype)
