@@ -26,6 +26,7 @@ from vlmtune.engine.signals import deferred_signals
 from vlmtune.findings import InputError, RunError
 from vlmtune.settings.run_file import RUN_FILE, run_file_text
 from vlmtune.tasks.base import Step
+from vlmtune.tuning.device import release_memory
 from vlmtune.tuning.serving import Record
 
 
@@ -205,6 +206,7 @@ class Loop:
 
     def save_checkpoint(self) -> None:
         with self.model.meter.measure("saving"):
+            release_memory()  # or saving's buffers would come on top of the heaviest step's
             self.write_checkpoint()
 
     def write_checkpoint(self) -> None:
