@@ -54,10 +54,11 @@ def _by_products(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sc
     """Eager attention, whose products use the bfloat16 instructions, a head at a time."""
     # The softmax does not change with this shift, and smaller scores lose less to rounding.
     key = key - key.mean(2, keepdim=True)
-    output, nothing = torch.empty_like(query), query.new_empty(())
+    output, scores = query.new_empty(query.shape), query.new_empty(query.shape[2], key.shape[2])
     for row in zip(query.contiguous(), key.contiguous(), value.contiguous(), output, strict=True):
         for q, k, v, out in zip(*row, strict=True):
-            out.copy_(torch.addmm(nothing, q, k.T, beta=0, alpha=scale).softmax(-1) @ v)
+            scores.addmm_(q, k.T, beta=0, alpha=scale)
+            torch.mm(torch.softmax(scores, -1, out=scores), v, out=out)
     return output.transpose(1, 2)
 
 
