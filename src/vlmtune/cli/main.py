@@ -1,5 +1,6 @@
 """The command line: exit code 0 when done, 1 when a run failed, 2 when nothing was started."""
 
+import gc
 import io
 import os
 import sys
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from vlmtune.diagnosis import command
 
         return command.main(arguments[1:])
+    # Importing torch and transformers would set off nine full collections, which find nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the locale cannot write
         sys.stdout.reconfigure(errors="backslashreplace")
     with safe_streams() as stdout:
