@@ -67,6 +67,10 @@ def test_a_cut_answer_is_said_to_be_cut_and_a_whole_one_is_not(tmp_path, command
         assert ("cut_answers" in output) == ("1 of 1 answers were cut" in errors) == (answer is cut)
         assert scored["cut_answers"] == (answer is cut)
         assert scored["predictions"][0]["finish_reason"] == answer.finish_reason
+        assert "Before tuning" not in errors
+    assert (
+        "Before tuning, 1 of 1 answers" in command("eval", run, "--data_path", data, "--max_new_tokens", 1)[2]
+    )
 
 
 def test_an_answer_does_not_depend_on_the_length_of_its_truth(tmp_path, monkeypatch):

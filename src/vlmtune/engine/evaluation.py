@@ -58,7 +58,9 @@ def answered_rows(examples: Sequence[Example], settings: Settings) -> Sequence[E
     return [examples[place] for place in sorted(places[: settings.max_eval_answers])]
 
 
-def assess(runner: Runner, objective: Objective, examples: Sequence[Example]) -> Assessment:
+def assess(
+    runner: Runner, objective: Objective, examples: Sequence[Example], is_base: bool = False
+) -> Assessment:
     metrics, limit = held_out_metrics(runner, objective, examples), objective.answer_limit(examples)
     if not (examples := answered_rows(examples, runner.settings)):
         return Assessment(metrics, [], [])
@@ -71,9 +73,8 @@ def assess(runner: Runner, objective: Objective, examples: Sequence[Example]) ->
         chain(*runner.gather(own)), key=lambda each: places[each.sample.file, each.sample.row]
     )
     if cut := sum(each.answer.is_cut for each in predictions):
-        notice(
-            f"{cut:,} of {len(predictions):,} answers were cut, and are scored so. max_new_tokens is {limit}."
-        )
+        share = f"{'Before tuning, ' if is_base else ''}{cut:,} of {len(predictions):,}"
+        notice(f"{share} answers were cut, and are scored so. max_new_tokens is {limit}.")
     return Assessment({**objective.score(predictions), **metrics}, predictions, examples)
 
 

@@ -164,7 +164,7 @@ def _assess(
     if is_base and task.needs_reference(settings):
         objective.begin(examples, runner)
         reference.update(objective.state)
-    return assess(runner, objective, examples), bool(unseen)
+    return assess(runner, objective, examples, is_base), bool(unseen)
 
 
 @quiet_libraries()

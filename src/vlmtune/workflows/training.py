@@ -129,7 +129,7 @@ def _begin(run: Run, progress: Progress) -> None:
         return
     progress.held_out, progress.before, progress.base_answers = digest, None, []
     if held_out:
-        before = assess(run.backend, objective, held_out)
+        before = assess(run.backend, objective, held_out, is_base=True)
         progress.before, progress.base_answers = before.scores, [each.answer for each in before.predictions]
 
 
