@@ -54,18 +54,6 @@ def run_module(arguments: list[object], cache: Path, log: Path) -> Usage:
     return usage_of(status, resources, time.perf_counter() - started, log)
 
 
-def matmul_peak(dtype: torch.dtype) -> float:
-    """Operations a second in the best of a few large matrix products."""
-    device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1200)
-    matrix = torch.randn(side, side, dtype=dtype, device=device)
-    times = []
-    for _ in range(30):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
-
-
 def hardware() -> str:
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()

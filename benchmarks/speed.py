@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,11 +15,12 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from benchmarks.measuring import hardware, matmul_peak, table
+from benchmarks.measuring import hardware, table
 from benchmarks.models import SMOLVLM, SMOLVLM_VIDEO, arithmetic, save_llava, save_qwen3_5
 from benchmarks.turns import Runner, run_in_turns
 from vlmtune import Settings
 from vlmtune.tuning.device import dtype_name, find_device, find_dtype
+from vlmtune.tuning.lean_linear import product
 
 FRAMES = 2
 SECONDS_A_TURN = 4
@@ -103,6 +105,18 @@ def briefly(turns: dict[str, float], model: str, data: Path, epochs: int, dtype:
         more = one["train_seconds"] * (epochs - 1)
         summaries[tool] = one | {name: one[name] + more for name in ("train_seconds", "process_seconds")}
     return summaries
+
+
+def matmul_peak(dtype: torch.dtype) -> float:
+    """Operations a second in the best of a few large matrix products, by the faster library."""
+    device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1200)
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    times = []
+    for _ in range(30):
+        started = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)
 
 
 def describe(runs: list[Summary]) -> str:
