@@ -112,7 +112,10 @@ def test_every_family_runs_on_fake_weights(family, tmp_path):
         for each in tunings
     )
     model = compare.stock_model(family)
-    held, blocks = 4 * model.num_parameters(), sum(w.numel() for w in model.get_decoder().layers.parameters())
+    held = 4 * model.num_parameters()
+    blocks = sum(
+        w.numel() for name, w in model.get_decoder().named_parameters() if "layers" in name.split(".")
+    )
     assert lora.ok and held < lora.estimated_memory
     assert held + 12 * blocks < full.estimated_memory
 

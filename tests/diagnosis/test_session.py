@@ -162,7 +162,7 @@ def test_refuses_exactly_the_indices_that_the_cpu_kernels_refuse(name, indices):
 @pytest.mark.parametrize(
     ("warm_up", "steps", "objects"),
     # The doctor's rings of recent events take 2,000 of these steps to fill, with 1,800 objects in all.
-    [(300, 200, 1000), pytest.param(2000, 10_000, 500, marks=pytest.mark.exhaustive)],
+    [(300, 200, 1000), pytest.param(2000, 10_000, 5000, marks=pytest.mark.exhaustive)],
 )
 def test_memory_stays_flat(warm_up, steps, objects):
     model = nn.Embedding(9, 4)

@@ -155,6 +155,7 @@ def llama4(name):
     text = text_config(
         words, head_dim=16, intermediate_size_mlp=64, num_local_experts=2, attention_chunk_size=32
     )
+    text["no_rope_layer_interval"] = 2  # the layer without positions is the one that sees beyond its chunk
     tower = vision_config(
         intermediate_size=128, vision_output_dim=32, projector_input_dim=32, projector_output_dim=32
     )

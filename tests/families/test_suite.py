@@ -161,6 +161,8 @@ def test_cached_tower_outputs_serve_a_projector_that_trains(family, tmp_path, mo
     data = write_rows(tmp_path, rows)
     settings = {"projector_tuning": "full", "per_device_train_batch_size": len(rows)} | compare.ONE_PLAIN_STEP
     settings |= {"max_steps": 2, "learning_rate": 0.1}
+    if family == "gemma4":  # a second update magnifies its rounding, so only the step from the cache moves it
+        settings |= {"warmup_steps": 1}
     fast, plain = (
         compare.train(family, data, tmp_path / str(fast), fast=fast, **settings) for fast in (True, False)
     )

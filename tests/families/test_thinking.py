@@ -65,10 +65,11 @@ def test_answers_learnt_by_heart_score_in_full(family, reasons, tmp_path):
         tmp_path,
         [dialogue(f"what is {x}", content=y, **thought) for x, y in (("this", "red"), ("a", "blue"))],
     )
-    settings = {"language_tuning": "full", "learning_rate": 0.005, "max_steps": 30, "max_new_tokens": 12}
+    settings = {"language_tuning": "full", "learning_rate": 0.005, "max_steps": 30, "max_new_tokens": 24}
+    settings |= {"max_steps": 150} if family == "gemma4_moe" else {}  # its capped logits learn slowly
     run = compare.train(family, data, tmp_path / "run", **settings)
-    assert vlmtune.evaluate(run, data, max_new_tokens=12).scores["exact_match"] == 1
-    answer = vlmtune.predict(run, "what is a", max_new_tokens=12)
+    assert vlmtune.evaluate(run, data, max_new_tokens=24).scores["exact_match"] == 1
+    answer = vlmtune.predict(run, "what is a", max_new_tokens=24)
     assert (answer, answer.reasoning_content) == ("blue", "the colour" * reasons)
     if family == "qwen3_5":
         assert f"enable_thinking={reasons}" in (run / "README.md").read_text()

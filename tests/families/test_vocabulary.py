@@ -45,6 +45,8 @@ def test_added_tokens_are_learnt_saved_and_served(family, settings, tmp_path):
         base.resize_token_embeddings(len(tokenizer))
         models.append(PeftModel.from_pretrained(base, run))
         assert max(tensor.numel() for tensor in compare.saved_tensors(run).values()) < 2000  # no whole table
+    if settings.get("q_lora"):  # it is merged into the unquantised weights
+        scores = vlmtune.evaluate(run, data, max_new_tokens=4, q_lora=False).scores
     for model in models:
         with torch.no_grad():
             loss = oracle.served_loss(model, processor, ROWS, tmp_path, FAMILIES[family][1])

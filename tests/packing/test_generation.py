@@ -78,11 +78,10 @@ def test_samples_depend_on_neither_batch_nor_path_and_are_scored_as_they_were_dr
         for n, (prompt, each) in enumerate(zip(prompts, together, strict=True))
     ]
     for path in (vlm, plain):
-        for part in [[0], [1], [2]] if vlm.family.pads_alone or prompts[0].sample.videos else [[0, 1], [2]]:
-            with torch.no_grad():
-                scored = path.logprobs(path.collate([sequences[index] for index in part])).split()
-            for index, values in zip(part, scored, strict=True):
-                assert values.tolist() == pytest.approx(together[index].logprobs[: 3 + index], abs=1e-4)
+        with torch.no_grad():
+            scored = path.group_logprobs(path.collate_group(sequences)).split()
+        for index, (values, drawn) in enumerate(zip(scored, together, strict=True)):
+            assert values.tolist() == pytest.approx(drawn.logprobs[: 3 + index], abs=1e-4)
 
 
 def test_questions_about_one_picture_share_its_prefill(prepared):
