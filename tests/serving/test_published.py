@@ -136,4 +136,6 @@ def test_a_merged_model_builds_its_inputs_as_the_run_did(family, frames, tmp_pat
         videos = oracle.load_processor(folder).video_processor
         rule = {"num_frames": videos.num_frames, "fps": videos.fps}
         assert videos.do_sample_frames
-        assert len(videos.sample_frames(VideoMetadata(12, 4.0, duration=3.0), **rule)) == 6
+        # GLM-4.6V's processor has a rate of its own. 4.1V's takes no count, but its default rate gives 6 too.
+        expected = 12 if type(videos).__name__ == "Glm46VVideoProcessor" else 6
+        assert len(videos.sample_frames(VideoMetadata(12, 4.0, duration=3.0), **rule)) == expected

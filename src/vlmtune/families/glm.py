@@ -18,6 +18,10 @@ class Glm(QwenVL):
         limit_area(images, images.temporal_patch_size * pixels**2)
         return True
 
+    def choose_frames(self, videos: Any, count: int, fps: float | None) -> None:
+        # Its processors take no count, and fail without a rate.
+        videos.do_sample_frames, videos.fps = True, fps or videos.fps
+
     def grid_arguments(
         self, config: Any, ids: torch.Tensor, geometries: Sequence[tuple[Kind, Tensors]]
     ) -> Tensors:
