@@ -123,7 +123,9 @@ def test_mplug_owls_records_and_flags(checkpoints, data, tmp_path):
     ]
     rows = tmp_path / "sft.jsonl"
     rows.write_text("".join(json.dumps(record) + "\n" for record in records))
-    (tmp_path / "v0.yaml").write_text(json.dumps({"data_files": [str(rows), str(rows)]}))
+    held_out = tmp_path / "dev.jsonl"
+    held_out.write_text(json.dumps({"text": "Be brief.\nHuman: Which colour?\nAI: red"}))
+    (tmp_path / "v0.yaml").write_text(json.dumps({"data_files": [str(rows), str(held_out)]}))
     flags = (
         "--pretrained-ckpt {} --mm-config {} --save-path {} --seq-length 2048 --micro-batch-size 2 --lr 0.01 "
         "--train-epochs 3 --num-warmup-steps 0 --gradient-accumulation-steps 1 --clip-grad 1.0 --min-lr 1e-7 "
