@@ -97,6 +97,7 @@ def test_attention_by_products_is_about_as_exact_as_sdpa_in_bfloat16():
     expected, halves = sdpa(q, k, v).transpose(1, 2), [each.bfloat16() for each in (q, k, v)]
     found, stock = stock_attention._by_products(*halves, 0.25), sdpa(*halves).transpose(1, 2)
     assert (found - expected).norm() < 1.2 * (stock - expected).norm()
+    assert found.is_contiguous()  # as transformers' own is, so a tower may take a view of it
 
 
 def test_full_tuning_in_half_precision_keeps_no_second_copy_of_the_weights():

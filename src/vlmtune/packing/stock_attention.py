@@ -59,7 +59,7 @@ def _by_products(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sc
         for q, k, v, out in zip(*row, strict=True):
             scores.addmm_(q, k.T, beta=0, alpha=scale)
             torch.mm(torch.softmax(scores, -1, out=scores), v, out=out)
-    return output.transpose(1, 2)
+    return output.transpose(1, 2).contiguous()
 
 
 for _name, _function in ((ON_CPU, on_cpu), (REPEATED_HEADS, _repeated_heads)):
