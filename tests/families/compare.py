@@ -15,11 +15,6 @@ QUICK = {"dtype": "float32", "device": "cpu", "num_frames": NUM_FRAMES, "save_st
 ONE_PLAIN_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
 
 
-def stable_rate(family, rate):
-    """In these tiny models a large step magnifies rounding, so that even sdpa and eager attention part."""
-    return {"learning_rate": rate / 10 if family in ("gemma4", "qwen3_5_moe") else rate}
-
-
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

@@ -168,7 +168,8 @@ def test_losses_and_updates_are_trls(model, tmp_path, monkeypatch, ours, theirs)
 def test_each_family_trains_alike_on_both_paths(family, tmp_path):
     rows = [{"prompt": "say red"}, *ROWS[:1] * (family != "text")]
     data = write_rows(tmp_path, rows + [{"video": "one.mp4", "prompt": "which way?"}] * FAMILIES[family][2])
-    settings = GRPO | STEPS | compare.stable_rate(family, RATE)
+    # In these two a large step magnifies rounding: sdpa and eager attention also drift apart.
+    settings = GRPO | STEPS | {"learning_rate": RATE / 10 if family in ("gemma4", "qwen3_5_moe") else RATE}
     fast, plain = (compare.train(family, data, tmp_path / str(f), fast=f, **settings) for f in (True, False))
     assert [each["reward"] for each in compare.metrics(fast)] == [
         each["reward"] for each in compare.metrics(plain)

@@ -119,7 +119,8 @@ def test_each_family_starts_at_its_reference_and_trains_alike_on_both_paths(fami
         ]
     if FAMILIES[family][2]:
         rows.append({"video": "one.mp4", "prompt": "which way?", "chosen": "left", "rejected": "right"})
-    settings = {"task": "preference", "language_tuning": "full", **STEPS} | compare.stable_rate(family, 0.02)
+    settings = {"task": "preference", "language_tuning": "full", **STEPS}
+    settings["learning_rate"] = 0.002 if family == "gemma4" else 0.02  # its loss rises at the higher rate
     settings |= {} if family == "text" else {"projector_tuning": "full"}
     data = write_rows(tmp_path, rows)
     fast, plain = (compare.train(family, data, tmp_path / str(f), fast=f, **settings) for f in (True, False))
