@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from vlmtune.diagnosis import command
 
         return command.main(arguments[1:])
-    # Importing torch and transformers would set off nine full collections, which find nothing.
+    # Importing torch and transformers would set off nine full collections, each slower than the last.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the locale cannot write
         sys.stdout.reconfigure(errors="backslashreplace")
