@@ -162,23 +162,24 @@ def test_refuses_exactly_the_indices_that_the_cpu_kernels_refuse(name, indices):
 @pytest.mark.parametrize(
     ("warm_up", "steps", "objects"),
     # The doctor's rings of recent events take 2,000 of these steps to fill, with 1,800 objects in all.
-    [(300, 200, 1000), pytest.param(2000, 10_000, 5000, marks=pytest.mark.exhaustive)],
+    [(300, 200, 1000), pytest.param(2000, 10_000, 2000, marks=pytest.mark.exhaustive)],
 )
 def test_memory_stays_flat(warm_up, steps, objects):
     model = nn.Embedding(9, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def peak_over(count):
-        gc.collect()
         peak = 0
         for step in range(count):
+            if step % 2000 == 0:  # so that both peaks hold as much uncollected garbage
+                gc.collect()
             ids = torch.randint(9, (4,))[:3]
             loss = nn.CrossEntropyLoss()(model(ids), (ids == 1).long())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             loss.item()
-            if step % 4 == 0 and step >= count - 300:
+            if step >= count - 2000:  # the count is a sawtooth, whose top a sparser sample misses
                 peak = max(peak, sys.getallocatedblocks())
         return peak, psutil.Process().memory_info().rss
 
